@@ -1,0 +1,24 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(arena_broker LANGUAGES CXX)
+
+option(ARENA_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS core/native/*.cpp core/native/*/*.cpp)
+if(ARENA_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g -O1)
+  add_link_options(-fsanitize=address,undefined)
+  nanobind_add_module(_native NOMINSIZE NOSTRIP ${sources})
+else()
+  nanobind_add_module(_native NOMINSIZE LTO ${sources})
+endif()
+target_include_directories(_native PRIVATE core/native kernels/arena_kernels)
+target_include_directories(_native SYSTEM PRIVATE ${NB_DIR}/ext/robin_map/include)
+target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+
+install(TARGETS _native LIBRARY DESTINATION arena_core)

@@ -1,0 +1,182 @@
+#include "cuda_device.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace arena {
+namespace {
+
+// From cuda.h.
+constexpr int kInvalidContext = 201, kNotReady = 600, kCaptureImplicit = 906;
+constexpr int kCaptureModeRelaxed = 2;
+constexpr unsigned kEventDisableTiming = 2, kEventWaitExternal = 1;
+
+constexpr unsigned kMaxGrid = 1 << 16;
+
+}  // namespace
+
+// Makes the calling thread fit for driver calls, whichever thread it is: a free may run on one
+// that has no context, or in the middle of another library's capture.
+class CudaDevice::Bound {
+ public:
+  explicit Bound(const CudaDevice& device) : device_(device) {
+    u64 current = 0;
+    device.cuCtxGetCurrent(&current);
+    pushed_ = current != device.setup_.context && !device.cuCtxPushCurrent(device.setup_.context);
+    device.cuThreadExchangeStreamCaptureMode(&mode_);
+  }
+  ~Bound() {
+    device_.cuThreadExchangeStreamCaptureMode(&mode_);
+    u64 popped;
+    if (pushed_) device_.cuCtxPopCurrent(&popped);
+  }
+
+ private:
+  const CudaDevice& device_;
+  int mode_ = kCaptureModeRelaxed;
+  bool pushed_;
+};
+
+CudaDevice::CudaDevice(const std::function<u64(const char*)>& resolve, const CudaSetup& setup)
+    : Device(true), setup_(setup) {
+#define ARENA_RESOLVE(name, ...) name = reinterpret_cast<decltype(name)>(resolve(#name));
+  ARENA_CUDA_CALLS(ARENA_RESOLVE)
+#undef ARENA_RESOLVE
+  fills_.spans.word = checks_.spans.word = setup.word;
+}
+
+bool CudaDevice::succeeded(int status) {
+  if (!error_) error_ = status;
+  return !status;
+}
+
+int CudaDevice::take_error() { return std::exchange(error_, 0); }
+
+void CudaDevice::Batch::append(Span span, Stream on) {
+  const unsigned index = spans.count++;
+  const u64 tiles = (span.end - (span.begin & ~u64{15}) + kTileBytes - 1) / kTileBytes;
+  spans.begin[index] = span.begin;
+  spans.end[index] = span.end;
+  spans.tiles_through[index] =
+      (index ? spans.tiles_through[index - 1] : 0) + static_cast<unsigned>(tiles);
+  stream = on;
+}
+
+void CudaDevice::fill(Span span, Stream stream) {
+  if (!fills_.accepts(stream)) flush();
+  fills_.append(span, stream);
+}
+
+void CudaDevice::check(Span span, Stream stream, u64* result) {
+  if (!checks_.accepts(stream) || result != first_result_ + checks_.spans.count) send_checks();
+  if (!checks_.spans.count) first_result_ = result;
+  checks_.append(span, stream);
+}
+
+void CudaDevice::flush() {
+  send_checks();
+  send_fills();
+}
+
+bool CudaDevice::launch(u64 kernel, Batch& batch, u64* results) {
+  void* parameters[] = {&batch.spans, &results};
+  const unsigned grid = std::min(batch.spans.tiles_through[batch.spans.count - 1], kMaxGrid);
+  return succeeded(cuLaunchKernel(kernel, grid, 1, 1, kThreadsPerBlock, 1, 1, 0, batch.stream,
+                                  parameters, nullptr));
+}
+
+void CudaDevice::send_checks() {
+  if (!checks_.spans.count) return;
+  const Bound bound(*this);
+  launch(setup_.check_kernel, checks_, first_result_);
+  checks_.spans.count = 0;
+}
+
+void CudaDevice::send_fills() {
+  SpanBatch& spans = fills_.spans;
+  if (!spans.count) return;
+  const Bound bound(*this);
+  const auto set = [&](unsigned i) {
+    const u64 words = (spans.end[i] - spans.begin[i]) / 4;
+    return !cuMemsetD32Async(spans.begin[i], setup_.word, words, fills_.stream);
+  };
+  if (!setup_.fill_kernel) {
+    for (unsigned i = 0; i < spans.count; ++i) {
+      if (!set(i)) fill_without_kernel({spans.begin[i], spans.end[i]}, fills_.stream);
+    }
+  } else if (spans.count > 1 || !set(0)) {
+    launch(setup_.fill_kernel, fills_, nullptr);
+  }
+  spans.count = 0;
+}
+
+void CudaDevice::fill_without_kernel(Span span, Stream stream) {
+  const void* source = reinterpret_cast<const void*>(setup_.staging.begin);
+  for (u64 at = span.begin; at < span.end; at += setup_.staging.size()) {
+    const u64 bytes = std::min(span.end - at, setup_.staging.size());
+    if (!succeeded(cuMemcpyHtoDAsync(at, source, bytes, stream))) return;
+  }
+}
+
+u64 CudaDevice::capture_of(Stream stream) {
+  int capturing = 0;
+  u64 id = 0;
+  const auto ask = [&] {
+    return cuStreamGetCaptureInfo(stream, &capturing, &id, nullptr, nullptr, nullptr);
+  };
+  int status = ask();
+  if (status == kInvalidContext) {
+    const Bound bound(*this);
+    status = ask();
+  }
+  // The legacy stream may not be used while a blocking stream captures, which is as good as
+  // capturing. Neither that nor an invalidated capture comes with a number.
+  if (status == kCaptureImplicit) return ~u64{0};
+  if (!succeeded(status) || !capturing) return 0;
+  return id ? id : ~u64{0};
+}
+
+Fence CudaDevice::mark(Stream stream) {
+  flush();
+  const Bound bound(*this);
+  u64 event = 0;
+  if (!spare_events_.empty()) {
+    event = spare_events_.back();
+    spare_events_.pop_back();
+  } else if (succeeded(cuEventCreate(&event, kEventDisableTiming))) {
+    events_.push_back(event);
+  }
+  succeeded(cuEventRecord(event, stream));
+  return {stream, event};
+}
+
+bool CudaDevice::passed(Fence fence) {
+  const Bound bound(*this);
+  const int status = cuEventQuery(fence.token);
+  return status != kNotReady && succeeded(status);
+}
+
+void CudaDevice::order(Stream waiter, Fence fence, bool captured) {
+  const Bound bound(*this);
+  succeeded(cuStreamWaitEvent(waiter, fence.token, captured ? kEventWaitExternal : 0));
+  if (captured) graph_event_ = fence.token;
+}
+
+void CudaDevice::release(Fence fence) {
+  // Every replay of a graph waits for its event's latest record, so that one is never reused.
+  if (fence.token && fence.token != graph_event_) spare_events_.push_back(fence.token);
+}
+
+void CudaDevice::await(Fence fence) {
+  const Bound bound(*this);
+  cuEventSynchronize(fence.token);  // a failure here is sticky, so the next call reports it
+}
+
+void CudaDevice::close() {
+  flush();
+  const Bound bound(*this);
+  for (const u64 event : std::exchange(events_, {})) cuEventDestroy(event);
+  spare_events_.clear();
+}
+
+}  // namespace arena

@@ -1,0 +1,52 @@
+// What the arena needs from a device. Every call but await runs under the arena's lock, so none
+// of them waits for the device.
+#pragma once
+
+#include "types.h"
+
+namespace arena {
+
+// A point in a stream's work.
+struct Fence {
+  Stream stream;
+  u64 token;
+};
+
+constexpr u64 kIntact = ~u64{0};
+
+class Device {
+ public:
+  explicit Device(bool queues_work) : queues_work(queues_work) {}
+  virtual ~Device() = default;
+
+  // True on CUDA: fills and checks go on a stream, so they follow its earlier work by themselves.
+  // On the host they happen at once, so the block's streams must have finished.
+  const bool queues_work;
+
+  // Writes the poison word over `span`.
+  virtual void fill(Span span, Stream stream) = 0;
+  // Restores the poison word over `span`, and lowers `*result` from kIntact to the first address
+  // that had changed. `result` points into results().
+  virtual void check(Span span, Stream stream, u64* result) = 0;
+  // Sends what fill and check have batched, the checks first.
+  virtual void flush() {}
+  virtual u64* results() = 0;
+  virtual u64 result_count() const = 0;
+
+  // The driver's number for the capture that `stream` is in, or 0.
+  virtual u64 capture_of(Stream) { return 0; }
+
+  virtual Fence mark(Stream stream) = 0;
+  virtual bool passed(Fence fence) = 0;
+  // Makes later work on `waiter` follow the fence. `captured` says that `waiter` is capturing.
+  virtual void order(Stream /*waiter*/, Fence, bool /*captured*/) {}
+  virtual void release(Fence) {}
+  // Blocks until the fence has passed. Called without the arena's lock.
+  virtual void await(Fence) {}
+
+  // The first driver error met where none could be raised, or 0. Reading clears it.
+  virtual int take_error() { return 0; }
+  virtual void close() {}
+};
+
+}  // namespace arena

@@ -1,0 +1,95 @@
+#include "host_device.h"
+
+#include <algorithm>
+#include <cstring>
+#include <cwchar>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+namespace arena {
+namespace {
+
+// Only touched with the GIL held.
+std::vector<Stream>& spare_streams() {
+  static auto* spare = new std::vector<Stream>;
+  return *spare;
+}
+
+// Whether the 16-byte-aligned span holds only `word`. No early exit, so that it vectorises.
+bool holds_only(Span span, u32 word) {
+  const u64 pair = word * 0x100000001ull;
+  u64 difference = 0;
+  for (u64 at = span.begin; at < span.end; at += 8) {
+    u64 seen;
+    std::memcpy(&seen, reinterpret_cast<const void*>(at), 8);
+    difference |= seen ^ pair;
+  }
+  return !difference;
+}
+
+}  // namespace
+
+Stream HostStream::acquire() {
+  auto& spare = spare_streams();
+  if (spare.empty()) return reinterpret_cast<Stream>(new HostStream);
+  const Stream stream = spare.back();
+  spare.pop_back();
+  return stream;
+}
+
+void HostStream::recycle(Stream stream) { spare_streams().push_back(stream); }
+
+void fill_words(Span span, u32 word) {
+#if defined(__x86_64__)
+  // Past the size of the caches, stores that bypass them save reading each line first.
+  constexpr u64 kStreamingBytes = 32 << 20;
+  if (span.size() >= kStreamingBytes && span.begin % 16 == 0) {
+    const __m128i pattern = _mm_set1_epi32(static_cast<int>(word));
+    for (; span.size() >= 64; span.begin += 64) {
+      auto* line = reinterpret_cast<__m128i*>(span.begin);
+      for (int i = 0; i < 4; ++i) _mm_stream_si128(line + i, pattern);
+    }
+    _mm_sfence();
+  }
+  constexpr u64 kStringBytes = 4096;  // where `rep stos` repays its start-up cost
+  if (span.size() >= kStringBytes) {
+    u64 count = span.size() / 4;
+    asm volatile("rep stosl" : "+D"(span.begin), "+c"(count) : "a"(word) : "memory");
+    return;
+  }
+#endif
+  static_assert(sizeof(wchar_t) == 4);
+  std::wmemset(reinterpret_cast<wchar_t*>(span.begin), static_cast<wchar_t>(word), span.size() / 4);
+}
+
+void HostDevice::check(Span span, Stream, u64* result) {
+  const auto restore = [&](Span part) {
+    for (u64 at = part.begin; at < part.end; ++at) {
+      u8& cell = *reinterpret_cast<u8*>(at);
+      const u8 expected = static_cast<u8>(word_ >> at % 4 * 8);
+      if (cell == expected) continue;
+      cell = expected;
+      *result = std::min(*result, at);
+    }
+  };
+  constexpr u64 kChunk = 4096;
+  const u64 aligned = std::min((span.begin + 15) & ~u64{15}, span.end);
+  restore({span.begin, aligned});
+  for (u64 at = aligned; at < span.end; at += kChunk) {
+    const Span chunk{at, std::min(at + kChunk, span.end)};
+    if (!holds_only(chunk, word_)) restore(chunk);
+  }
+}
+
+Fence HostDevice::mark(Stream stream) {
+  return {stream, stream ? HostStream::of(stream).submitted.load() : 0};
+}
+
+bool HostDevice::passed(Fence fence) {
+  return !fence.stream || HostStream::of(fence.stream).completed.load() >= fence.token;
+}
+
+}  // namespace arena

@@ -1,0 +1,264 @@
+#include "placement.h"
+
+#include <algorithm>
+
+namespace arena {
+namespace {
+
+constexpr u32 kNoBin = ~0u;
+
+u32 top_bit(u64 value) { return 63 - static_cast<u32>(__builtin_clzll(value)); }
+u32 low_bit(u64 value) { return static_cast<u32>(__builtin_ctzll(value)); }
+
+// Removes and returns the edge at `unit`, if there is one.
+NodeId take_edge(std::map<u64, NodeId>& edges, u64 unit) {
+  const auto found = edges.extract(unit);
+  return found ? found.mapped() : kNone;
+}
+
+}  // namespace
+
+inline u32 Placement::bin_of(u64 units) {
+  if (units < kClasses) return static_cast<u32>(units);
+  const u32 shift = top_bit(units) - kClassBits;
+  return shift * kClasses + static_cast<u32>(units >> shift);
+}
+
+inline u32 Placement::first_bin_from(const Bins& bins, u32 bin) {
+  u32 level = bin / kClasses;
+  u32 classes = bins.classes[level] & (~0u << bin % kClasses);
+  if (!classes) {
+    const u64 levels = bins.levels & (~u64{1} << level);
+    if (!levels) return kNoBin;
+    level = low_bit(levels);
+    classes = bins.classes[level];
+  }
+  return level * kClasses + low_bit(classes);
+}
+
+inline void Placement::file(NodeId id) {
+  Node& node = nodes_[id];
+  const u32 bin = bin_of(node.units);
+  const bool tail = nodes_[node.above].state == kEdge;
+  Bins& bins = lanes_[node.lane][tail];
+  node.bin = bin;
+  node.tail = tail;
+  node.state = kFree;
+  node.previous = kNone;
+  node.next = bins.heads[bin];
+  nodes_[node.next].previous = id;
+  bins.heads[bin] = id;
+  bins.classes[bin / kClasses] |= 1u << bin % kClasses;
+  bins.levels |= u64{1} << bin / kClasses;
+}
+
+inline void Placement::unfile(NodeId id) {
+  Node& node = nodes_[id];
+  node.state = kTaken;
+  nodes_[node.next].previous = node.previous;
+  if (node.previous) {
+    nodes_[node.previous].next = node.next;
+    return;
+  }
+  Bins& bins = lanes_[node.lane][node.tail];
+  const u32 bin = node.bin;
+  if ((bins.heads[bin] = node.next)) return;
+  if (!(bins.classes[bin / kClasses] &= ~(1u << bin % kClasses))) {
+    bins.levels &= ~(u64{1} << bin / kClasses);
+  }
+}
+
+// A node is filed as a hole or a tail, so one whose upper neighbour changed is filed again.
+void Placement::refile(NodeId id) {
+  if (nodes_[id].state != kFree) return;
+  unfile(id);
+  file(id);
+}
+
+inline NodeId Placement::make(u64 start, u64 units, State state) {
+  NodeId id = spare_;
+  if (id) {
+    spare_ = nodes_[id].next;
+  } else {
+    id = static_cast<NodeId>(nodes_.size());
+    nodes_.emplace_back();
+  }
+  nodes_[id] = Node{start, 0, units, 0, 0, state, kNone, kNone, kNone, kNone};
+  return id;
+}
+
+inline void Placement::discard(NodeId id) {
+  nodes_[id].next = spare_;
+  spare_ = id;
+}
+
+inline void Placement::chain(NodeId below, NodeId above) {
+  nodes_[below].above = above;
+  nodes_[above].below = below;
+}
+
+NodeId Placement::cut(NodeId id, u64 units) {
+  const NodeId rest = make(u64{nodes_[id].start} + units, u64{nodes_[id].units} - units, kTaken);
+  Node& node = nodes_[id];
+  nodes_[rest].lane = node.lane;
+  node.units = units;
+  chain(rest, node.above);
+  chain(id, rest);
+  return rest;
+}
+
+inline void Placement::absorb_above(NodeId id) {
+  const NodeId above = nodes_[id].above;
+  nodes_[id].units = u64{nodes_[id].units} + nodes_[above].units;
+  chain(id, nodes_[above].above);
+  discard(above);
+}
+
+void Placement::open_lane(LaneId lane) {
+  if (lane >= lanes_.size()) lanes_.resize(lane + 1);
+}
+
+inline NodeId Placement::find_in(const Bins& bins, u64 units, u32 tries) const {
+  if (!bins.levels) return kNone;
+  const u32 bin = bin_of(units);
+  for (NodeId id = bins.heads[bin]; id && tries--; id = nodes_[id].next) {
+    if (nodes_[id].units >= units) return id;
+  }
+  const u32 larger = first_bin_from(bins, bin + 1);
+  return larger == kNoBin ? kNone : bins.heads[larger];
+}
+
+NodeId Placement::find(u64 bytes, LaneId lane, bool thorough) const {
+  const u32 tries = thorough ? ~0u : kQuickSearch;
+  const NodeId hole = find_in(lanes_[lane][0], bytes / kAlignment, tries);
+  return hole ? hole : find_in(lanes_[lane][1], bytes / kAlignment, tries);
+}
+
+NodeId Placement::take(NodeId found, u64 bytes) {
+  const u64 units = bytes / kAlignment, spare = nodes_[found].units - units;
+  unfile(found);
+  if (!spare) return found;
+  if (units <= kSmallUnits && !nodes_[found].tail) {
+    const NodeId high = cut(found, spare);
+    file(found);
+    return high;
+  }
+  file(cut(found, units));
+  return found;
+}
+
+void Placement::give_back(NodeId id, LaneId lane) {
+  const auto joins = [&](NodeId other) {
+    return nodes_[other].state == kFree && nodes_[other].lane == lane;
+  };
+  nodes_[id].lane = lane;
+  if (const NodeId above = nodes_[id].above; joins(above)) {
+    unfile(above);
+    absorb_above(id);
+  }
+  if (const NodeId below = nodes_[id].below; joins(below)) {
+    unfile(below);
+    absorb_above(id = below);
+  }
+  file(id);
+}
+
+void Placement::move_lane(LaneId from, LaneId to) {
+  for (const NodeId id : free_nodes(from)) {
+    unfile(id);
+    give_back(id, to);
+  }
+}
+
+void Placement::add(Span span, LaneId lane, bool merge) {
+  const u64 start = span.begin / kAlignment, end = span.end / kAlignment;
+  NodeId below, above;
+  if (const NodeId edge = merge ? take_edge(ends_, start) : kNone) {
+    below = nodes_[edge].below;
+    discard(edge);
+  } else {
+    below = make(start, 0, kEdge);
+    if (merge) starts_[start] = below;
+  }
+  if (const NodeId edge = merge ? take_edge(starts_, end) : kNone) {
+    above = nodes_[edge].above;
+    discard(edge);
+  } else {
+    above = make(end, 0, kEdge);
+    if (merge) ends_[end] = above;
+  }
+  const NodeId id = make(start, end - start, kTaken);
+  chain(below, id);
+  chain(id, above);
+  refile(below);
+  give_back(id, lane);
+}
+
+bool Placement::remove(Span gone, LaneId lane) {
+  const std::vector<NodeId> candidates = free_nodes(lane, gone.size());
+  const auto found = std::find_if(candidates.begin(), candidates.end(), [&](NodeId id) {
+    return span(id).begin <= gone.begin && gone.end <= span(id).end;
+  });
+  if (found == candidates.end()) return false;
+
+  NodeId id = *found;
+  const Span whole = span(id);
+  unfile(id);
+  if (whole.end > gone.end) file(split(id, gone.end - whole.begin));
+  if (whole.begin < gone.begin) {
+    id = split(id, gone.begin - whole.begin);
+    file(*found);
+  }
+
+  // On each side the range either ended here already, or now needs an edge.
+  const u64 start = gone.begin / kAlignment, end = gone.end / kAlignment;
+  const NodeId below = nodes_[id].below, above = nodes_[id].above;
+  discard(id);
+  if (nodes_[below].state == kEdge) {
+    starts_.erase(start);
+    discard(below);
+  } else {
+    chain(below, ends_[start] = make(start, 0, kEdge));
+    refile(below);
+  }
+  if (nodes_[above].state == kEdge) {
+    ends_.erase(end);
+    discard(above);
+  } else {
+    chain(starts_[end] = make(end, 0, kEdge), above);
+  }
+  return true;
+}
+
+std::vector<NodeId> Placement::free_nodes(LaneId lane, u64 at_least) const {
+  std::vector<NodeId> found;
+  for (const Bins& bins : lanes_[lane]) {
+    u32 bin = first_bin_from(bins, bin_of(at_least / kAlignment));
+    for (; bin != kNoBin; bin = first_bin_from(bins, bin + 1)) {
+      for (NodeId id = bins.heads[bin]; id; id = nodes_[id].next) found.push_back(id);
+    }
+  }
+  return found;
+}
+
+u64 Placement::largest(LaneId lane) const {
+  u64 units = 0;
+  for (const Bins& bins : lanes_[lane]) {
+    if (!bins.levels) continue;
+    const u32 level = top_bit(bins.levels);
+    NodeId id = bins.heads[level * kClasses + top_bit(bins.classes[level])];
+    for (u32 tries = kQuickSearch; id && tries--; id = nodes_[id].next) {
+      units = std::max<u64>(units, nodes_[id].units);
+    }
+  }
+  return units * kAlignment;
+}
+
+u64 Placement::free_below(u64 end, LaneId lane) const {
+  const auto edge = ends_.find(end / kAlignment);
+  if (edge == ends_.end()) return 0;
+  const Node& node = nodes_[nodes_[edge->second].below];
+  return node.state == kFree && node.lane == lane ? u64{node.units} * kAlignment : 0;
+}
+
+}  // namespace arena

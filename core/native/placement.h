@@ -1,0 +1,95 @@
+// Decides where blocks go. It hands out integers and never touches the memory it manages.
+//
+// Policy: two-level segregated fit with 32 classes per power of two and immediate merging, so
+// take and give_back cost the same however many blocks are live. Two rules keep it tight:
+//
+//  * A free node at the end of a range (a tail) is used only when no hole fits. Growth extends
+//    the tail, so whatever sits there decides how much must be leased.
+//  * A small request takes the high end of its hole and a large one the low end. Long-lived
+//    scalars then gather together and do not cut the space that tensors come back to.
+//
+// Free nodes belong to a lane, and merge only with neighbours of the same lane.
+#pragma once
+
+#include <array>
+#include <map>
+#include <vector>
+
+#include "types.h"
+
+namespace arena {
+
+class Placement {
+ public:
+  Placement() : nodes_(1) {}
+
+  void open_lane(LaneId lane);
+
+  // Adds free memory. With `merge` it joins the ranges that touch it.
+  void add(Span span, LaneId lane, bool merge);
+  // Takes `span` away for good if one free node of the lane covers it.
+  bool remove(Span span, LaneId lane);
+
+  // A free node of at least `bytes`, or kNone. Only a `thorough` search misses nothing.
+  NodeId find(u64 bytes, LaneId lane, bool thorough) const;
+  // Cuts `bytes` out of a node that find returned.
+  NodeId take(NodeId found, u64 bytes);
+  void give_back(NodeId taken, LaneId lane);
+  // Cuts a taken node after `bytes`, and returns the second part.
+  NodeId split(NodeId taken, u64 bytes) { return cut(taken, bytes / kAlignment); }
+  void move_lane(LaneId from, LaneId to);
+
+  Span span(NodeId id) const {
+    const Node& node = nodes_[id];
+    return {u64{node.start} * kAlignment, (u64{node.start} + node.units) * kAlignment};
+  }
+  bool empty(LaneId lane) const { return !(lanes_[lane][0].levels | lanes_[lane][1].levels); }
+  std::vector<NodeId> free_nodes(LaneId lane, u64 at_least = 0) const;
+  u64 largest(LaneId lane) const;
+  // The lane's free bytes just below `end`, where a mergeable range ends.
+  u64 free_below(u64 end, LaneId lane) const;
+
+ private:
+  static constexpr u32 kClassBits = 5, kClasses = 1 << kClassBits, kLevels = 40;
+  static constexpr u64 kSmallUnits = 64 * 1024 / kAlignment;
+  static constexpr u32 kQuickSearch = 8;  // nodes tried in the request's own class
+
+  // Every range begins and ends with an empty edge node, so neighbours always exist.
+  enum State : u8 { kTaken, kFree, kEdge };
+
+  struct alignas(32) Node {
+    u64 start : 48;  // in units of kAlignment
+    u64 lane : 16;
+    u64 units : 48;
+    u64 bin : 13;
+    u64 tail : 1;
+    u64 state : 2;
+    NodeId below, above;    // by address
+    NodeId previous, next;  // in its bin; `next` also chains spare nodes
+  };
+
+  struct Bins {
+    u64 levels = 0;                       // bit l: classes[l] != 0
+    std::array<u32, kLevels> classes{};   // bit c: heads[l * kClasses + c] != kNone
+    std::array<NodeId, kLevels * kClasses> heads{};
+  };
+
+  static u32 bin_of(u64 units);
+  static u32 first_bin_from(const Bins& bins, u32 bin);
+  NodeId find_in(const Bins& bins, u64 units, u32 tries) const;
+  void file(NodeId id);
+  void unfile(NodeId id);
+  NodeId make(u64 start, u64 units, State state);
+  void discard(NodeId id);
+  void chain(NodeId below, NodeId above);
+  NodeId cut(NodeId id, u64 units);
+  void absorb_above(NodeId id);
+  void refile(NodeId id);
+
+  std::vector<Node> nodes_;
+  NodeId spare_ = kNone;
+  std::vector<std::array<Bins, 2>> lanes_;  // holes, then tails
+  std::map<u64, NodeId> starts_, ends_;     // the edges of mergeable ranges, by unit
+};
+
+}  // namespace arena

@@ -1,0 +1,217 @@
+#include "pool.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace arena {
+namespace {
+
+constexpr LaneId kFixedLanes = 2;  // the arena's own stream, in each Space
+
+}  // namespace
+
+Pool::Pool(Device& device, CounterPage& counters, Stream home, bool poison)
+    : device_(device), counters_(counters), home_(device.queues_work ? home : 0), poison_(poison) {
+  open_lane(home_, Space::kShared, 0);
+  open_lane(home_, Space::kPrivate, 0);
+}
+
+LaneId Pool::find_lane(Stream stream, Space space, CaptureId capture) {
+  if (!device_.queues_work) stream = 0;
+  const auto matches = [&](const Lane& lane) {
+    return lane.stream == stream && lane.capture == capture && lane.space == space && lane.open &&
+           !lane.released;
+  };
+  if (matches(lanes_[recent_])) return recent_;
+  const auto found = std::find_if(lanes_.begin(), lanes_.end(), matches);
+  return recent_ = found == lanes_.end() ? open_lane(stream, space, capture)
+                                         : static_cast<LaneId>(found - lanes_.begin());
+}
+
+LaneId Pool::open_lane(Stream stream, Space space, CaptureId capture) {
+  size_t id = 0;
+  while (id < lanes_.size() && lanes_[id].open) ++id;
+  if (id >= std::numeric_limits<LaneId>::max()) {
+    throw std::length_error("an arena serves at most 65,535 streams and captures at once");
+  }
+  if (id == lanes_.size()) lanes_.emplace_back();
+  lanes_[id] = Lane{stream, capture, space, true, false, 0, 0, {}};
+  placement_.open_lane(static_cast<LaneId>(id));
+  return static_cast<LaneId>(id);
+}
+
+// Keeps the table as small as the set of streams in use, however many a program goes through.
+void Pool::close_unused_lanes(LaneId except) {
+  for (LaneId id = kFixedLanes; id < lanes_.size(); ++id) {
+    if (id != except && !lanes_[id].taken && placement_.empty(id)) lanes_[id].open = false;
+  }
+}
+
+bool Pool::lends(LaneId donor, LaneId lane) const {
+  const Lane& from = lanes_[donor];
+  return donor != lane && from.open && !from.capture && from.space == lanes_[lane].space &&
+         !placement_.empty(donor);
+}
+
+// Orders the lane's stream after the work that the donor's has on its free memory.
+bool Pool::follow(LaneId id, LaneId donor) {
+  Lane& lane = lanes_[id];
+  const Lane& from = lanes_[donor];
+  if (!device_.queues_work || from.stream == lane.stream) return true;
+  lane.followed.resize(lanes_.size());
+  if (from.stamp <= lane.followed[donor]) return true;
+  // An event on a capturing stream marks a point in its graph, not in its earlier work. Within a
+  // capture no event is needed: the work before it is the caller's to finish before a replay.
+  if (device_.capture_of(from.stream)) return lane.capture != 0;
+  const Fence fence = device_.mark(from.stream);
+  device_.order(lane.stream, fence, lane.capture && device_.capture_of(lane.stream));
+  device_.release(fence);
+  lane.followed[donor] = from.stamp;
+  return true;
+}
+
+NodeId Pool::borrow(u64 bytes, LaneId lane) {
+  for (LaneId donor = 0; donor < lanes_.size(); ++donor) {
+    const NodeId found = lends(donor, lane) ? placement_.find(bytes, donor, true) : kNone;
+    if (!found || !follow(lane, donor)) continue;
+    const NodeId node = placement_.take(found, bytes);
+    ++lanes_[lane].taken;
+    close_unused_lanes(lane);
+    return node;
+  }
+  return kNone;
+}
+
+void Pool::gather(LaneId lane) {
+  if (lanes_[lane].capture) return;  // it would hold everything until its release
+  for (LaneId donor = 0; donor < lanes_.size(); ++donor) {
+    if (!lends(donor, lane) || !follow(lane, donor)) continue;
+    placement_.move_lane(donor, lane);
+    if (lanes_[donor].stamp) lanes_[lane].stamp = ++clock_;
+  }
+  close_unused_lanes(lane);
+}
+
+void Pool::give_back(NodeId node, LaneId lane) {
+  --lanes_[lane].taken;
+  if (lanes_[lane].released) lane = find_lane(lanes_[lane].stream, lanes_[lane].space, 0);
+  lanes_[lane].stamp = ++clock_;
+  placement_.give_back(node, lane);
+}
+
+NodeId Pool::split(NodeId node, u64 bytes, LaneId lane) {
+  ++lanes_[lane].taken;
+  return placement_.split(node, bytes);
+}
+
+void Pool::poison(Span span, LaneId lane) {
+  device_.fill(span, lanes_[lane].stream);
+  ++counters_->poison_fills;
+}
+
+void Pool::add(Span span, LaneId lane, bool merge) {
+  if (poison_) {
+    poison(span, lane);
+    lanes_[lane].stamp = ++clock_;
+  }
+  placement_.add(span, lane, merge);
+  ++counters_->segments;
+  counters_->reserved_bytes += span.size();
+  counters_->peak_reserved_bytes =
+      std::max(counters_->peak_reserved_bytes, counters_->reserved_bytes);
+}
+
+bool Pool::remove(Span span, LaneId lane) {
+  if (!placement_.remove(span, lane)) return false;
+  --counters_->segments;
+  counters_->reserved_bytes -= span.size();
+  return true;
+}
+
+CaptureId Pool::begin_capture() {
+  if (declared_) throw CaptureError("a capture is already in progress in this arena");
+  if (!frozen(home_)) gather(0);
+  counters_->capturing = 1;
+  return declared_ = new_capture();
+}
+
+void Pool::end_capture() {
+  if (!declared_) throw CaptureError("no capture is in progress in this arena");
+  counters_->capturing = 0;
+  declared_ = 0;
+}
+
+CaptureId Pool::capture_for(Stream stream) {
+  if (declared_) return declared_;
+  const u64 number = device_.capture_of(stream);
+  if (!number) return 0;
+  watched_ = stream;
+  counters_->capturing = 1;
+  CaptureId& id = detected_[number];
+  if (!id) id = expected_ ? expected_ : new_capture();
+  return id;
+}
+
+CaptureId Pool::frozen(Stream stream) {
+  if (!device_.queues_work) return declared_;
+  if (const CaptureId id = capture_for(stream)) return id;
+  if (!watched_) return 0;
+  if (const CaptureId id = capture_for(watched_)) return id;
+  watched_ = 0;
+  counters_->capturing = 0;
+  return 0;
+}
+
+void Pool::release_capture(CaptureId capture) {
+  if (!capture || capture > last_capture_) throw CaptureError("this arena has no such capture");
+  if (frozen(home_)) throw CaptureError("a capture cannot be released while one is in progress");
+  for (LaneId id = 0; id < lanes_.size(); ++id) {
+    if (!lanes_[id].open || lanes_[id].capture != capture) continue;
+    lanes_[id].released = true;
+    const LaneId heir = find_lane(lanes_[id].stream, lanes_[id].space, 0);
+    if (poison_) {
+      for (const NodeId node : placement_.free_nodes(id)) poison(span(node), heir);
+    }
+    placement_.move_lane(id, heir);
+    lanes_[heir].stamp = ++clock_;
+  }
+  for (auto entry = detected_.begin(); entry != detected_.end();) {
+    entry = entry->second == capture ? detected_.erase(entry) : std::next(entry);
+  }
+  skipped_.erase(capture);
+  close_unused_lanes(0);
+}
+
+void Pool::skip_fill(CaptureId id) {
+  ++counters_->skipped_fills;
+  ++skipped_[id].fills;
+}
+
+std::vector<u64> Pool::take_skipped() {
+  std::vector<u64> counts;
+  for (auto& [id, skipped] : skipped_) {
+    if (skipped.reported || id == declared_) continue;
+    skipped.reported = true;
+    counts.push_back(skipped.fills);
+  }
+  return counts;
+}
+
+u64 Pool::largest_free() const {
+  u64 largest = 0;
+  for (LaneId id = 0; id < lanes_.size(); ++id) {
+    if (lanes_[id].open && !lanes_[id].capture) largest = std::max(largest, placement_.largest(id));
+  }
+  return largest;
+}
+
+std::vector<Stream> Pool::streams() const {
+  std::vector<Stream> found;
+  if (watched_) found.push_back(watched_);
+  for (const Lane& lane : lanes_) {
+    if (lane.open && lane.stream) found.push_back(lane.stream);
+  }
+  return found;
+}
+
+}  // namespace arena

@@ -1,0 +1,125 @@
+// Free memory in stream order.
+//
+// Memory freed on a stream may still be in use by that stream's queued work, so it waits in that
+// stream's lane, where the same stream takes it back at no cost. Another stream takes it only
+// behind an event, and the piece then stays with the new stream, so a steady loop records none.
+// On the host, memory comes back only when its streams are done, and one lane serves them all.
+//
+// A graph keeps the addresses it captured, so what a capture allocates returns to lanes of its
+// own until the capture is released.
+//
+// With poison on, all free memory outside those capture lanes holds the poison word.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "counters.h"
+#include "device.h"
+#include "placement.h"
+
+namespace arena {
+
+// Private memory is the NumPy hook's: ordinary pages that a fork copies.
+enum class Space : u8 { kShared, kPrivate };
+
+class Pool {
+ public:
+  Pool(Device& device, CounterPage& counters, Stream home, bool poison);
+
+  // The lane that a request on `stream` draws from.
+  LaneId lane_for(Stream stream, Space space) {
+    if (!device_.queues_work && !declared_) return static_cast<LaneId>(space);
+    return find_lane(stream, space, capture_for(stream));
+  }
+
+  // A node of the lane's own, or kNone.
+  NodeId take(u64 bytes, LaneId lane, bool thorough = false) {
+    const NodeId found = placement_.find(bytes, lane, thorough);
+    if (!found) return kNone;
+    ++lanes_[lane].taken;
+    return placement_.take(found, bytes);
+  }
+  // A node from another lane, or kNone.
+  NodeId borrow(u64 bytes, LaneId lane);
+  // Moves all other lanes' memory into this one, where it can merge.
+  void gather(LaneId lane);
+  void give_back(NodeId node, LaneId lane);
+  NodeId split(NodeId node, u64 bytes, LaneId lane);
+  void poison(Span span, LaneId lane);
+
+  void add(Span span, LaneId lane, bool merge);
+  bool remove(Span span, LaneId lane);
+
+  // Between these two, every allocation belongs to the capture, on whichever stream.
+  CaptureId begin_capture();
+  void end_capture();
+  // Until called with 0, captures that are detected count as `id`.
+  CaptureId new_capture() { return ++last_capture_; }
+  void expect_capture(CaptureId id) { expected_ = id; }
+  void release_capture(CaptureId id);
+  // The capture that forbids waits, queries and fills on `stream` now, or 0.
+  CaptureId frozen(Stream stream);
+  bool may_unmap() { return !expected_ && !frozen(home_); }
+  void skip_fill(CaptureId id);
+  // For each capture that has skipped fills and was not returned before, how many.
+  std::vector<u64> take_skipped();
+
+  bool held(LaneId lane) const { return lanes_[lane].capture && !lanes_[lane].released; }
+  Stream stream_of(LaneId lane) const { return lanes_[lane].stream; }
+  Span span(NodeId node) const { return placement_.span(node); }
+  u64 largest_free() const;
+  u64 free_below(u64 end, LaneId lane) const { return placement_.free_below(end, lane); }
+  NodeId find(u64 bytes, LaneId lane) const { return placement_.find(bytes, lane, true); }
+  std::vector<Stream> streams() const;
+
+  // Calls visit(span, stream) for all poisoned free memory, to queue work on it.
+  template <class Visit>
+  void for_each_free(Visit visit) {
+    for (LaneId lane = 0; lane < lanes_.size(); ++lane) {
+      if (!lanes_[lane].open || lanes_[lane].capture) continue;
+      for (const NodeId node : placement_.free_nodes(lane)) visit(span(node), stream_of(lane));
+      lanes_[lane].stamp = ++clock_;
+    }
+  }
+
+ private:
+  struct Lane {
+    Stream stream = 0;
+    CaptureId capture = 0;
+    Space space = Space::kShared;
+    bool open = false;
+    bool released = false;
+    u64 taken = 0;              // nodes that will come back here
+    u64 stamp = 0;              // the clock when its stream last got work on its free memory
+    std::vector<u64> followed;  // for each lane, the stamp that this stream is ordered after
+  };
+
+  struct Skipped {
+    u64 fills = 0;
+    bool reported = false;
+  };
+
+  CaptureId capture_for(Stream stream);
+  LaneId find_lane(Stream stream, Space space, CaptureId capture);
+  LaneId open_lane(Stream stream, Space space, CaptureId capture);
+  bool lends(LaneId donor, LaneId lane) const;
+  bool follow(LaneId lane, LaneId donor);
+  void close_unused_lanes(LaneId except);
+
+  Device& device_;
+  CounterPage& counters_;
+  const Stream home_;
+  const bool poison_;
+  Placement placement_;
+  std::vector<Lane> lanes_;
+  LaneId recent_ = 0;
+  u64 clock_ = 0;
+
+  CaptureId last_capture_ = 0, declared_ = 0, expected_ = 0;
+  std::map<u64, CaptureId> detected_;  // by the driver's number
+  Stream watched_ = 0;                 // the stream last seen capturing
+  std::map<CaptureId, Skipped> skipped_;
+};
+
+}  // namespace arena

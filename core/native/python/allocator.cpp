@@ -1,0 +1,231 @@
+// Allocator: the base class of Arena, with alloc and empty.
+#include "objects.h"
+
+namespace nb = nanobind;
+
+namespace arena {
+namespace {
+
+constexpr Py_ssize_t kMaxDimensions = 32;
+
+PyTypeObject* allocator_type;
+
+// A task or thread starts with a copy of its creator's context variables, but not in its
+// creator's scope. So a frame names the context that it was set in, and counts only there.
+void* current_context() { return PyThreadState_Get()->context; }
+
+PyObject* own_frame(const Allocator* self) {
+  PyObject* frame = nullptr;
+  if (!self->frame || PyContextVar_Get(self->frame, nullptr, &frame) < 0 || !frame) return nullptr;
+  Py_DECREF(frame);  // the context keeps it
+  const bool own =
+      frame != Py_None && PyLong_AsVoidPtr(PyTuple_GET_ITEM(frame, 0)) == current_context();
+  return own ? frame : nullptr;
+}
+
+PyObject* place(Allocator* self, u64 nbytes, PyObject* shape, PyObject* dtype, Stream stream,
+                u16 flags) {
+  const Request request{nbytes, stream, self->scope(), self->site(), flags};
+  const nb::handle arena(reinterpret_cast<PyObject*>(self));
+  Placed placed = self->heap ? self->heap->alloc(request) : Placed{};
+  if (!placed.id) {
+    const nb::object reply =
+        arena.attr("_place_slowly")(nbytes, stream, request.scope, request.site, flags);
+    placed = {nb::cast<u64>(reply[0]), nb::cast<u64>(reply[1]), self->sites != nullptr};
+  }
+  nb::object storage =
+      nb::steal(new_storage(self, placed.id, placed.address, nbytes, shape, dtype));
+  if (storage && placed.attention) arena.attr("_attend")();
+  return storage.release().ptr();
+}
+
+// Whether `number` is a plain int that could be a size.
+bool read_size(PyObject* number, u64& size) {
+  if (!PyLong_CheckExact(number)) return false;
+  int overflow;
+  size = static_cast<u64>(PyLong_AsLongLongAndOverflow(number, &overflow));
+  return size <= kMaxBlockBytes;
+}
+
+PyObject* delegate(Allocator* self, const char* name, PyObject* const* args, Py_ssize_t count,
+                   PyObject* keywords) {
+  const nb::object method = nb::getattr(reinterpret_cast<PyObject*>(self), name);
+  return PyObject_Vectorcall(method.ptr(), args, static_cast<size_t>(count), keywords);
+}
+
+PyObject* alloc(Allocator* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
+  return guarded([&] {
+    u64 nbytes;
+    if (count != 1 || keywords || !read_size(args[0], nbytes)) {
+      return delegate(self, "_alloc", args, count, keywords);
+    }
+    return place(self, nbytes, nullptr, nullptr, self->stream, 0);
+  });
+}
+
+// Programs spell a dtype with the same few objects over and over, so they are known by identity.
+Allocator::KnownDtype know_dtype(Allocator* self, PyObject* spelling) {
+  for (const Allocator::KnownDtype& known : self->dtypes) {
+    if (known.spelling == spelling) return known;
+  }
+  if (PyObject_Hash(spelling) == -1) {  // it could change
+    PyErr_Clear();
+    return {};
+  }
+  nb::object dtype = nb::getattr(reinterpret_cast<PyObject*>(self), "_dtype")(nb::handle(spelling));
+  const u64 itemsize = nb::cast<u64>(dtype.attr("itemsize"));
+  const Allocator::KnownDtype known{Py_NewRef(spelling), dtype.release().ptr(), itemsize};
+  const auto old = std::exchange(self->dtypes[self->next_dtype++ % self->dtypes.size()], known);
+  Py_XDECREF(old.spelling);
+  Py_XDECREF(old.dtype);
+  return known;
+}
+
+bool multiply_extents(PyObject* shape, u64& nbytes) {
+  if (!PyTuple_CheckExact(shape) || PyTuple_GET_SIZE(shape) > kMaxDimensions) return false;
+  for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(shape); ++axis) {
+    u64 extent;
+    if (!read_size(PyTuple_GET_ITEM(shape, axis), extent) || !extent) return false;
+    if (__builtin_mul_overflow(nbytes, extent, &nbytes)) return false;
+  }
+  return nbytes <= kMaxBlockBytes;
+}
+
+PyObject* empty(Allocator* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
+  return guarded([&] {
+    const bool shape_and_dtype =
+        keywords ? count == 1 && PyTuple_GET_SIZE(keywords) == 1 &&
+                       !PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, 0), "dtype")
+                 : count == 2;
+    if (shape_and_dtype) {
+      const Allocator::KnownDtype known = know_dtype(self, args[1]);
+      const nb::object dtype = nb::borrow(known.dtype);
+      const nb::object shape =
+          PyLong_CheckExact(args[0]) ? nb::steal(PyTuple_Pack(1, args[0])) : nb::borrow(args[0]);
+      u64 nbytes = known.itemsize;
+      if (dtype && shape && multiply_extents(shape.ptr(), nbytes)) {
+        return place(self, nbytes, shape.ptr(), dtype.ptr(), self->stream, 0);
+      }
+    }
+    return delegate(self, "_empty", args, count, keywords);
+  });
+}
+
+PyObject* or_null(PyObject* object) { return object == Py_None ? nullptr : object; }
+
+PyObject* place_checked(Allocator* self, PyObject* args) {
+  unsigned long long nbytes, stream;
+  PyObject *shape, *dtype;
+  unsigned short flags;
+  if (!PyArg_ParseTuple(args, "KOOKH", &nbytes, &shape, &dtype, &stream, &flags)) return nullptr;
+  return guarded(
+      [&] { return place(self, nbytes, or_null(shape), or_null(dtype), stream, flags); });
+}
+
+PyObject* wrap(Allocator* self, PyObject* args) {
+  unsigned long long id, address, nbytes;
+  PyObject *shape, *dtype;
+  if (!PyArg_ParseTuple(args, "KKKOO", &id, &address, &nbytes, &shape, &dtype)) return nullptr;
+  return new_storage(self, id, address, nbytes, or_null(shape), or_null(dtype));
+}
+
+PyObject* get_scope(Allocator* self, PyObject*) {
+  PyObject* frame = own_frame(self);
+  return Py_NewRef(frame ? PyTuple_GET_ITEM(frame, 2) : Py_None);
+}
+
+PyObject* set_scope(Allocator* self, PyObject* scope) {
+  return guarded([&] {
+    nb::object frame = nb::none();
+    if (scope != Py_None) {
+      Py_XDECREF(PyContext_CopyCurrent());  // a thread has no context until one is asked for
+      frame = nb::make_tuple(nb::steal(PyLong_FromVoidPtr(current_context())),
+                             nb::getattr(scope, "_id"), nb::handle(scope));
+    }
+    return PyContextVar_Set(self->frame, frame.ptr());
+  });
+}
+
+PyObject* site(Allocator* self, PyObject*) { return PyLong_FromUnsignedLong(self->site()); }
+
+PyObject* use_sites(Allocator* self, PyObject* sites) {
+  return guarded([&] {
+    if (self->sites) throw std::logic_error("this arena already records call sites");
+    self->sites = nb::cast<Sites*>(nb::handle(sites));
+    self->sites_object = Py_NewRef(sites);
+    Py_RETURN_NONE;
+  });
+}
+
+int init(Allocator* self, PyObject* args, PyObject*) {
+  PyObject *engine, *heap;
+  unsigned long long stream;
+  if (!PyArg_ParseTuple(args, "OOK", &engine, &heap, &stream)) return -1;
+  if (self->engine || (heap != Py_None && !nb::try_cast(nb::handle(heap), self->heap))) {
+    PyErr_SetString(PyExc_TypeError, "an allocator is set up once, with a heap or None");
+    return -1;
+  }
+  self->engine = Py_NewRef(engine);
+  self->heap_object = Py_NewRef(heap);
+  self->stream = stream;
+  self->frame = PyContextVar_New("arena_scope", nullptr);
+  return self->frame ? 0 : -1;
+}
+
+void dealloc(Allocator* self) {
+  for (const Allocator::KnownDtype& known : self->dtypes) {
+    Py_XDECREF(known.spelling);
+    Py_XDECREF(known.dtype);
+  }
+  for (PyObject* held : {self->frame, self->sites_object, self->heap_object, self->engine}) {
+    Py_XDECREF(held);
+  }
+  PyTypeObject* type = Py_TYPE(self);
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+PyMethodDef methods[] = {
+    {"alloc", as_method(alloc), METH_FASTCALL | METH_KEYWORDS,
+     "alloc($self, nbytes, *, persistent=False, stream=None)\n--\n\n"
+     "Allocate uninitialised bytes, in the caller's innermost scope unless persistent."},
+    {"empty", as_method(empty), METH_FASTCALL | METH_KEYWORDS,
+     "empty($self, shape, dtype='float32', *, persistent=False, stream=None)\n--\n\n"
+     "Allocate uninitialised storage, in the caller's innermost scope unless persistent."},
+    {"_place", as_method(place_checked), METH_VARARGS, nullptr},
+    {"_wrap", as_method(wrap), METH_VARARGS, nullptr},
+    {"_scope", as_method(get_scope), METH_NOARGS, nullptr},
+    {"_set_scope", as_method(set_scope), METH_O, nullptr},
+    {"_site", as_method(site), METH_NOARGS, nullptr},
+    {"_use_sites", as_method(use_sites), METH_O, nullptr},
+    {},
+};
+
+PyMemberDef members[] = {
+    {"_engine", T_OBJECT_EX, offsetof(Allocator, engine), READONLY, nullptr},
+    {"_sites", T_OBJECT, offsetof(Allocator, sites_object), READONLY, nullptr},
+    {},
+};
+
+}  // namespace
+
+ScopeId Allocator::scope() const {
+  PyObject* frame = own_frame(this);
+  return frame ? PyLong_AsUnsignedLongLongMask(PyTuple_GET_ITEM(frame, 1)) : 0;
+}
+
+Allocator* as_allocator(PyObject* object) {
+  const bool is_one = PyObject_TypeCheck(object, allocator_type);
+  return is_one ? reinterpret_cast<Allocator*>(object) : nullptr;
+}
+
+void bind_allocator(nb::module_& module) {
+  PyType_Slot slots[] = {slot(Py_tp_new, PyType_GenericNew), slot(Py_tp_init, init),
+                         slot(Py_tp_dealloc, dealloc),       {Py_tp_methods, methods},
+                         {Py_tp_members, members},           {}};
+  allocator_type = add_type(module, "Allocator",
+                            {"arena_core._native.Allocator", sizeof(Allocator), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots});
+}
+
+}  // namespace arena

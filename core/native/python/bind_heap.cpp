@@ -1,0 +1,233 @@
+// Heap, for the Python that runs once per scope, step or segment.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "cuda_device.h"
+#include "objects.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace nanobind::detail {
+
+// A span is a (begin, end) pair in Python, and a space is whether it is private.
+template <>
+struct type_caster<arena::Span> {
+  using Pair = std::pair<arena::u64, arena::u64>;
+  NB_TYPE_CASTER(arena::Span, const_name("tuple[int, int]"))
+
+  bool from_python(handle source, uint32_t, cleanup_list*) noexcept {
+    Pair pair;
+    if (!try_cast(source, pair)) return false;
+    value = {pair.first, pair.second};
+    return true;
+  }
+  static handle from_cpp(arena::Span span, rv_policy policy, cleanup_list* cleanup) noexcept {
+    return make_caster<Pair>::from_cpp(Pair{span.begin, span.end}, policy, cleanup);
+  }
+};
+
+template <>
+struct type_caster<arena::Space> {
+  NB_TYPE_CASTER(arena::Space, const_name("bool"))
+
+  bool from_python(handle source, uint32_t, cleanup_list*) noexcept {
+    value = source.is(Py_True) ? arena::Space::kPrivate : arena::Space::kShared;
+    return PyBool_Check(source.ptr());
+  }
+};
+
+}  // namespace nanobind::detail
+
+namespace arena {
+namespace {
+
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+nb::object record_type(const char* name) {
+  return nb::module_::import_("arena_core.records").attr(name);
+}
+
+nb::list describe(const std::vector<BlockInfo>& blocks) {
+  static constexpr const char* kFates[] = {"live", "freed", "dropped", "scope",
+                                           "step", "reset", "closed"};
+  const nb::object type = record_type("BlockInfo");
+  nb::list records;
+  for (const BlockInfo& block : blocks) {
+    records.append(type(block.id, block.address, block.size, kFates[static_cast<u8>(block.fate)],
+                        bool(block.flags & kPersistent), bool(block.flags & kFramework),
+                        bool(block.flags & kViewed), block.pins, block.views, block.born_step,
+                        block.died_step, block.born_site, block.died_site, block.view_site,
+                        block.scope ? block.scope->name : "",
+                        block.scope ? static_cast<int>(block.scope->depth) : -1));
+  }
+  return records;
+}
+
+nb::object describe(const std::optional<BlockInfo>& block) {
+  return block && block->id ? nb::object(describe(std::vector{*block})[0]) : nb::none();
+}
+
+void bind_blocks(nb::class_<SharedHeap>& heap) {
+  heap.def("alloc",
+           [](SharedHeap& self, u64 size, Stream stream, ScopeId scope, SiteId site, u16 flags,
+              Space space) {
+             const Placed placed = self.alloc({size, stream, scope, site, flags, space});
+             return std::pair(placed.id, placed.address);
+           })
+      .def("free", &Heap::free)
+      .def("drop",
+           [](SharedHeap& self, BlockId id, SiteId site) { self.after_drop(self.drop(id, site)); })
+      .def("drop_address",
+           [](SharedHeap& self, u64 address, SiteId site) {
+             const std::optional<bool> last = self.drop_address(address, site);
+             self.after_drop(last.value_or(false));
+             return last.has_value();
+           })
+      .def("add_view", &Heap::add_view)
+      .def("hold", &Heap::hold)
+      .def("drop_view", [](SharedHeap& self, BlockId id) { self.after_drop(self.drop_view(id)); })
+      .def("alive", &Heap::alive)
+      .def("pin", &Heap::pin)
+      .def("unpin", &Heap::unpin)
+      .def("persist", &Heap::persist)
+      .def("record_stream", &Heap::record_stream);
+}
+
+void bind_scopes(nb::class_<SharedHeap>& heap) {
+  heap.def("enter_scope", &Heap::enter_scope)
+      .def("keep", &Heap::keep)
+      .def("scope_open", &Heap::scope_open)
+      .def("mark_step_boundary", &Heap::mark_step_boundary)
+      .def("advance_step", &Heap::advance_step)
+      .def(
+          "exit_scope",
+          [](SharedHeap& self, ScopeId scope, bool failed, SiteId site, bool list_dead) {
+            std::vector<BlockId> dead;
+            self.exit_scope(scope, failed, site, list_dead ? &dead : nullptr);
+            return dead;
+          },
+          Unlocked())
+      .def(
+          "reset",
+          [](SharedHeap& self, SiteId site, bool list_dead) {
+            std::vector<BlockId> dead;
+            self.reset(site, list_dead ? &dead : nullptr);
+            return dead;
+          },
+          Unlocked())
+      .def("begin_capture", &Heap::begin_capture)
+      .def("end_capture", &Heap::end_capture)
+      .def("new_capture", &Heap::new_capture)
+      .def("expect_capture", &Heap::expect_capture)
+      .def("release_capture", &Heap::release_capture, Unlocked())
+      .def("capturing", &Heap::capturing)
+      .def("take_skipped", &Heap::take_skipped);
+}
+
+void bind_memory(nb::class_<SharedHeap>& heap) {
+  heap.def("prepare", &Heap::prepare)
+      .def("footprint", &Heap::footprint)
+      .def("free_below", &Heap::free_below)
+      .def("add_range", &Heap::add_range, Unlocked())
+      .def("withdraw", &Heap::withdraw, Unlocked())
+      .def("collect", &Heap::collect)
+      .def("empty_quarantine", &Heap::empty_quarantine)
+      .def("close", &Heap::close, Unlocked())
+      .def("holders", &Heap::holders)
+      .def_prop_ro("released_fd", &SharedHeap::released_fd)
+      .def_prop_ro("usable", &Heap::usable);
+}
+
+void bind_reports(nb::class_<SharedHeap>& heap) {
+  heap.def("check_all", &Heap::check_all, Unlocked())
+      .def("queued_checks", &Heap::queued_checks)
+      .def("harvest",
+           [](SharedHeap& self, u64 through) {
+             nb::list found;
+             for (const Corruption& each : self.harvest(through)) {
+               found.append(record_type("Corruption")(
+                   each.overrun, each.address, describe(std::optional(each.block)), each.site));
+             }
+             return found;
+           })
+      .def("leaks",
+           [](SharedHeap& self) {
+             nb::list found;
+             for (const Leak& leak : self.leaks()) {
+               found.append(
+                   record_type("Leak")(leak.site, leak.bytes, leak.steps, leak.bytes_per_step));
+             }
+             return found;
+           })
+      .def("record", &Heap::record)
+      .def("take_events",
+           [](SharedHeap& self) {
+             nb::list events;
+             for (const TraceEvent& event : self.take_events()) {
+               events.append(nb::make_tuple(static_cast<int>(event.kind), event.id, event.address,
+                                            event.size, event.site));
+             }
+             return events;
+           })
+      .def("info", [](SharedHeap& self, BlockId id) { return describe(self.info(id)); })
+      .def("blocks_at", [](SharedHeap& self, u64 at) { return describe(self.blocks_at(at)); })
+      .def("live_blocks", [](SharedHeap& self) { return describe(self.live_blocks()); })
+      .def("ever_issued", &Heap::ever_issued)
+      .def("streams_of", &Heap::streams_of)
+      .def("awaited_streams", &Heap::awaited_streams)
+      .def("known_streams", &Heap::known_streams)
+      .def("counters",
+           [](SharedHeap& self) {
+             const Counters counters = self.counters();
+             nb::dict figures;
+#define ARENA_FIGURE(name) figures[#name] = counters.name;
+             ARENA_COUNTERS(ARENA_FIGURE)
+#undef ARENA_FIGURE
+             return figures;
+           })
+      .def("reset_peaks", &Heap::reset_peaks)
+      .def("show_counters",
+           [](SharedHeap& self, u64 page) {
+             self.show_counters(reinterpret_cast<Counters*>(page));
+           })
+      .def("take_device_error", &Heap::take_device_error);
+}
+
+}  // namespace
+
+void bind_heap(nb::module_& module) {
+  nb::class_<HeapOptions>(module, "HeapOptions")
+      .def(nb::init<Stream, bool, bool, u64, u32>(), "stream"_a, "poison"_a, "debug"_a,
+           "quarantine_bytes"_a, "seed"_a);
+
+  nb::class_<SharedHeap> heap(module, "Heap");
+  heap.def_static("on_host",
+                  [](const HeapOptions& options, u32 word) {
+                    return new SharedHeap(std::make_unique<HostDevice>(word), options);
+                  })
+      .def_static("on_cuda", [](const HeapOptions& options, u32 word,
+                                const std::function<u64(const char*)>& resolve, u64 context,
+                                u64 fill_kernel, u64 check_kernel, Span staging, Span results) {
+        const CudaSetup setup{context, word, fill_kernel, check_kernel, staging, results};
+        return new SharedHeap(std::make_unique<CudaDevice>(resolve, setup), options);
+      });
+  bind_blocks(heap);
+  bind_scopes(heap);
+  bind_memory(heap);
+  bind_reports(heap);
+
+#define ARENA_NAME(name) #name,
+  const std::vector<std::string> counters{ARENA_COUNTERS(ARENA_NAME)};
+  module.attr("COUNTERS") = nb::tuple(nb::cast(counters));
+#undef ARENA_NAME
+  module.attr("PERSISTENT") = static_cast<int>(kPersistent);
+  module.attr("FRAMEWORK") = static_cast<int>(kFramework);
+  module.attr("BY_ADDRESS") = static_cast<int>(kByAddress);
+  module.attr("MAX_BLOCK_BYTES") = kMaxBlockBytes;
+}
+
+}  // namespace arena

@@ -1,0 +1,118 @@
+#include "sites.h"
+
+#include <frameobject.h>
+
+#include <algorithm>
+#include <string_view>
+
+namespace nb = nanobind;
+
+namespace arena {
+namespace {
+
+constexpr u64 kMixer = 0x9E3779B97F4A7C15ull;
+
+thread_local SiteId lent_site = 0;
+
+int instruction_of(PyFrameObject* frame) {
+#if PY_VERSION_HEX >= 0x030B0000
+  return PyFrame_GetLasti(frame);
+#else
+  return frame->f_lasti * 2;
+#endif
+}
+
+bool starts_with_any(std::string_view path, const std::vector<std::string>& prefixes) {
+  return std::any_of(prefixes.begin(), prefixes.end(), [&](const std::string& prefix) {
+    return path.substr(0, prefix.size()) == prefix;
+  });
+}
+
+}  // namespace
+
+size_t Sites::Hash::operator()(const void* pointer) const {
+  return (reinterpret_cast<u64>(pointer) * kMixer) >> 32;
+}
+
+size_t Sites::Hash::operator()(const Stack& stack) const {
+  u64 hash = 0;
+  for (const Place& place : stack) {
+    hash = (hash + reinterpret_cast<u64>(place.code) + place.instruction) * kMixer;
+  }
+  return hash >> 32;
+}
+
+Sites::Origin Sites::origin_of(PyCodeObject* code) {
+  const auto known = origins_.find(code);
+  if (known != origins_.end()) return known->second;
+  const char* path = PyUnicode_AsUTF8(code->co_filename);
+  if (!path) PyErr_Clear();
+  const Origin origin = !path                               ? Origin::kUser
+                        : starts_with_any(path, own_)       ? Origin::kOwn
+                        : starts_with_any(path, libraries_) ? Origin::kLibrary
+                                                            : Origin::kUser;
+  if (origins_.size() < kMaxEntries) {
+    origins_.emplace(code, origin);
+    codes_.push_back(nb::borrow(reinterpret_cast<PyObject*>(code)));
+  }
+  return origin;
+}
+
+Sites::Stack Sites::walk() {
+  Stack stack;
+  size_t depth = 0;
+  PyFrameObject* frame = PyThreadState_GetFrame(PyThreadState_Get());
+  while (frame && depth < kDepth) {
+    PyCodeObject* code = PyFrame_GetCode(frame);
+    Py_DECREF(code);  // the frame is running, so it keeps its code alive
+    const Origin origin = origin_of(code);
+    if (origin == Origin::kUser) {
+      stack[depth++] = {code, instruction_of(frame)};
+    } else if (depth) {
+      break;
+    } else if (origin == Origin::kLibrary && !stack[0].code) {
+      stack[0] = {code, instruction_of(frame)};
+    }
+    PyFrameObject* caller = PyFrame_GetBack(frame);
+    Py_DECREF(frame);
+    frame = caller;
+  }
+  Py_XDECREF(frame);
+  return stack;
+}
+
+void Sites::lend(SiteId site) { lent_site = site; }
+
+SiteId Sites::here() noexcept {
+  if (lent_site) return lent_site;
+  // This runs inside deallocators. Making frame objects must neither start a collection, which
+  // would come back here, nor disturb an exception on its way up.
+  const nb::error_scope pending;
+  const int collecting = PyGC_Disable();
+  const Stack stack = walk();
+  if (collecting) PyGC_Enable();
+
+  if (!stack[0].code) return 0;
+  const auto known = numbers_.find(stack);
+  if (known != numbers_.end()) return known->second;
+  if (sites_.size() >= kMaxEntries) return 0;
+  for (const Place& place : stack) {
+    if (place.code) codes_.push_back(nb::borrow(reinterpret_cast<PyObject*>(place.code)));
+  }
+  sites_.push_back(stack);
+  return numbers_[stack] = static_cast<SiteId>(sites_.size() - 1);
+}
+
+std::vector<std::tuple<nb::object, int, nb::object>> Sites::frames(SiteId site) const {
+  std::vector<std::tuple<nb::object, int, nb::object>> found;
+  if (site >= sites_.size()) return found;
+  for (const Place place : Stack(sites_[site])) {
+    if (!place.code) break;
+    found.emplace_back(nb::borrow(place.code->co_filename),
+                       PyCode_Addr2Line(place.code, place.instruction),
+                       nb::borrow(place.code->co_name));
+  }
+  return found;
+}
+
+}  // namespace arena

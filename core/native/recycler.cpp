@@ -1,0 +1,157 @@
+#include "recycler.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace arena {
+
+void Recycler::retire_in_order(Slot slot) {
+  Waiting waiting{slot, false, false, {}};
+  if (advance(waiting, false)) return;
+  ++blocks_[slot].references;
+  waiting_.push_back(std::move(waiting));
+}
+
+void Recycler::retire_remnant(Slot slot) {
+  if (!blocks_.detail(slot).remnant) return;  // still waiting, so it will go back whole
+  const Slot remnant = blocks_.acquire();
+  Block& block = blocks_[remnant];
+  const u32 generation = block.generation;
+  block = blocks_[slot];
+  block.generation = generation;
+  block.node = std::exchange(blocks_.edit_detail(slot).remnant, kNone);
+  block.size = 0;
+  block.list = kNoList;
+  block.references = 1;
+  block.flags = kRemnant;
+  retire(remnant);
+  blocks_.unreference(remnant);
+}
+
+void Recycler::collect(bool force) {
+  const auto done = [&](Waiting& waiting) {
+    if (!advance(waiting, force)) return false;
+    blocks_.unreference(waiting.slot);
+    return true;
+  };
+  waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(), done), waiting_.end());
+  device_.flush();  // a fill must be queued before anything checks or reuses its memory
+}
+
+std::vector<Stream> Recycler::awaited() const {
+  std::vector<Stream> streams;
+  for (const Waiting& waiting : waiting_) {
+    for (const Fence& fence : waiting.fences) streams.push_back(fence.stream);
+  }
+  return streams;
+}
+
+CaptureId Recycler::frozen(Slot slot) {
+  CaptureId capture = pool_.frozen(blocks_[slot].stream);
+  for (const Stream stream : blocks_.detail(slot).streams) {
+    if (!capture) capture = pool_.frozen(stream);
+  }
+  return capture;
+}
+
+bool Recycler::advance(Waiting& waiting, bool force) {
+  const Block& block = blocks_[waiting.slot];
+  const bool needs_events = device_.queues_work && block.flags & kManyStreams;
+  const CaptureId capture = poison_ || needs_events ? frozen(waiting.slot) : 0;
+  if (capture && poison_ && !std::exchange(waiting.counted, true)) pool_.skip_fill(capture);
+  // A capture reuses its own blocks unpoisoned, unless only an event could order that.
+  if (pool_.held(block.lane) && !needs_events) {
+    if (!streams_done(waiting, false)) return false;
+  } else if (capture || pool_.held(block.lane) || !streams_done(waiting, force || poison_)) {
+    return false;
+  }
+  recycle(waiting.slot);
+  return true;
+}
+
+bool Recycler::streams_done(Waiting& waiting, bool force) {
+  const Stream home = blocks_[waiting.slot].stream;
+  std::vector<Fence>& fences = waiting.fences;
+  if (!std::exchange(waiting.fenced, true)) {
+    const auto fence = [&](Stream stream) {
+      if (device_.queues_work ? stream != home : !HostStream::idle(stream)) {
+        fences.push_back(device_.mark(stream));
+      }
+    };
+    fence(home);
+    for (const Stream stream : blocks_.detail(waiting.slot).streams) fence(stream);
+  }
+  for (; !fences.empty(); fences.pop_back()) {
+    if (force && device_.queues_work) {
+      device_.order(home, fences.back(), false);
+    } else if (!device_.passed(fences.back())) {
+      return false;
+    }
+    device_.release(fences.back());
+  }
+  return true;
+}
+
+void Recycler::recycle(Slot slot) {
+  Block& block = blocks_[slot];
+  const Span whole = pool_.span(block.node);
+  const bool poisons = poison_ && !pool_.held(block.lane);
+  const bool watched = sanitizer_ && poisons && !(block.flags & kRemnant);
+  if (watched) {
+    const BlockInfo info = blocks_.info(slot);
+    if (block.flags & kGuarded) sanitizer_->check_guards(info, whole, block.stream, info.died_site);
+    sanitizer_->remember(info, whole);
+  }
+  // A remnant of a guarded block was poisoned with the rest, and reuse will verify it.
+  const bool poisoned =
+      sanitizer_ && block.flags & kRemnant && sanitizer_->last_tenant(whole.begin);
+  if (poisons && !poisoned) pool_.poison(whole, block.lane);
+
+  // The framework will free this address later, and must not find another block there.
+  if (block.flags & kByAddress) {
+    const u64 kept = block.address + kAlignment - whole.begin;
+    blocks_.edit_detail(slot).remnant = block.node;
+    block.node = kept < whole.size() ? pool_.split(block.node, kept, block.lane) : kNone;
+    if (!block.node) return;
+  }
+  watched && whole.size() <= quarantine_bytes_ ? quarantine(slot) : give_back(slot);
+}
+
+void Recycler::quarantine(Slot slot) {
+  Block& block = blocks_[slot];
+  ++block.references;
+  const bool viewed = blocks_.detail(slot).views || block.flags & kFramework;
+  blocks_.link(slot, viewed ? kQuarantineViewed : kQuarantine);
+  counters_->quarantined_bytes += pool_.span(block.node).size();
+  shrink_quarantine(quarantine_bytes_);
+}
+
+void Recycler::shrink_quarantine(u64 limit) {
+  while (counters_->quarantined_bytes > limit) {
+    Slot slot = blocks_.first(kQuarantine);
+    if (!slot) slot = blocks_.first(kQuarantineViewed);
+    counters_->quarantined_bytes -= pool_.span(blocks_[slot].node).size();
+    blocks_.unlink(slot);
+    give_back(slot);
+    blocks_.unreference(slot);
+  }
+}
+
+void Recycler::last_view_gone(Slot slot) {
+  if (blocks_[slot].list == kQuarantineViewed) blocks_.move(slot, kQuarantine);
+}
+
+void Recycler::check_quarantine(SiteId site) {
+  blocks_.for_each([&](Slot slot) {
+    const Block& block = blocks_[slot];
+    if (block.list == kQuarantine || block.list == kQuarantineViewed) {
+      sanitizer_->check_free(pool_.span(block.node), block.stream, site);
+    }
+    const NodeId remnant = blocks_.detail(slot).remnant;
+    if (remnant && sanitizer_->last_tenant(block.address)) {
+      sanitizer_->check_free(pool_.span(remnant), block.stream, site);
+    }
+  });
+}
+
+}  // namespace arena

@@ -1,0 +1,76 @@
+// Takes a dead block's memory back to the pool:
+//
+//   wait for its streams -> verify its guards -> poison -> quarantine -> free
+//
+// With poison off and one stream, all of that is skipped. A block that cannot go on at once,
+// because a stream is busy or a capture is in progress, waits here until collect.
+#pragma once
+
+#include <vector>
+
+#include "blocks.h"
+#include "host_device.h"
+#include "pool.h"
+#include "sanitizer.h"
+
+namespace arena {
+
+class Recycler {
+ public:
+  // `sanitizer` is null unless in debug mode.
+  Recycler(Device& device, BlockTable& blocks, Pool& pool, CounterPage& counters,
+           Sanitizer* sanitizer, bool poison, u64 quarantine_bytes)
+      : device_(device), blocks_(blocks), pool_(pool), counters_(counters), sanitizer_(sanitizer),
+        poison_(poison), quarantine_bytes_(quarantine_bytes) {}
+
+  void retire(Slot slot) {
+    Block& block = blocks_[slot];
+    if (!block.node) return;
+    const bool plain = !poison_ && !(block.flags & (kManyStreams | kByAddress));
+    if (plain && (device_.queues_work || HostStream::idle(block.stream))) return give_back(slot);
+    retire_in_order(slot);
+  }
+
+  // Frees the start of a block that was reclaimed before its framework freed it.
+  void retire_remnant(Slot slot);
+  // Moves waiting blocks on. With `force`, a CUDA stream is made to wait for the others.
+  void collect(bool force);
+  // The streams that waiting blocks wait for.
+  std::vector<Stream> awaited() const;
+
+  void shrink_quarantine(u64 limit);
+  void last_view_gone(Slot slot);
+  void check_quarantine(SiteId site);
+
+ private:
+  struct Waiting {
+    Slot slot;
+    bool fenced = false;
+    bool counted = false;  // as a skipped fill
+    std::vector<Fence> fences;
+  };
+
+  void give_back(Slot slot) {
+    Block& block = blocks_[slot];
+    pool_.give_back(block.node, block.lane);
+    block.node = kNone;
+  }
+
+  void retire_in_order(Slot slot);
+  bool advance(Waiting& waiting, bool force);
+  CaptureId frozen(Slot slot);
+  bool streams_done(Waiting& waiting, bool force);
+  void recycle(Slot slot);
+  void quarantine(Slot slot);
+
+  Device& device_;
+  BlockTable& blocks_;
+  Pool& pool_;
+  CounterPage& counters_;
+  Sanitizer* const sanitizer_;
+  const bool poison_;
+  const u64 quarantine_bytes_;
+  std::vector<Waiting> waiting_;
+};
+
+}  // namespace arena
