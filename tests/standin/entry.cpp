@@ -167,6 +167,12 @@ EXPORT int cuGetProcAddress(const char* name, void** function, int version, std:
 EXPORT int cuInit(unsigned flags) { return call_by_name("cuInit", flags); }
 EXPORT int cuDriverGetVersion(int* version) { return call_by_name("cuDriverGetVersion", version); }
 
+// NVRTC calls this for the driver's compile cache, without checking that it exists.
+EXPORT int cuGetExportTable(const void** table, const void*) {
+  *table = nullptr;
+  return kNotFound;
+}
+
 EXPORT u64 standin_calls(const char* name) {
   const Guard guard(process().mutex);
   return calls[name];

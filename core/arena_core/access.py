@@ -1,0 +1,141 @@
+"""Reads, writes, fills and copies of a heap's blocks, each ordered after the block's streams."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from arena_core.devices.base import Device
+from arena_core.errors import CaptureError, UseAfterFreeError
+from arena_core.records import BlockInfo
+
+
+class Blocks(Protocol):
+    """The part of a Heap that access needs."""
+
+    def hold(self, block: int, /) -> bool: ...
+    def drop_view(self, block: int, /) -> None: ...
+    def alive(self, block: int, /) -> bool: ...
+    def info(self, block: int, /) -> BlockInfo | None: ...
+    def streams_of(self, block: int, /) -> list[int]: ...
+    def capturing(self, stream: int, /) -> bool: ...
+
+
+class Extent(NamedTuple):
+    """Some bytes of a block."""
+
+    block: int
+    offset: int
+    nbytes: int
+
+
+class Access:
+    def __init__(self, blocks: Blocks, device: Device) -> None:
+        self._blocks = blocks
+        self._device = device
+        self._on_host = device.ordinal is None
+
+    def read(self, extent: Extent, host: int) -> None:
+        with self.held(extent) as address:
+            if extent.nbytes:
+                self.settle(extent.block)
+                self._device.read(host, address, extent.nbytes)
+
+    def read_bytes(self, extent: Extent) -> bytes:
+        with self.held(extent) as address:
+            self.settle(extent.block)
+            return self._device.read_bytes(address, extent.nbytes)
+
+    def write(self, extent: Extent, host: int) -> None:
+        with self.held(extent) as address:
+            self.settle(extent.block)
+            if extent.nbytes:
+                self._device.write(address, host, extent.nbytes)
+
+    def fill(self, extent: Extent, pattern: bytes, *, fresh: bool = False) -> None:
+        """Repeat a pattern. A ``fresh`` block has had no other use to wait for."""
+        if not pattern or extent.nbytes % len(pattern):
+            raise ValueError(
+                f"{extent.nbytes} bytes is no multiple of a {len(pattern)}-byte pattern"
+            )
+        with self.held(extent) as address, self._in_order([extent.block], fresh) as stream:
+            if extent.nbytes:
+                self._device.fill(address, extent.nbytes, pattern, stream)
+
+    def copy(self, target: Extent, source: Extent) -> None:
+        if target.nbytes != source.nbytes:
+            raise ValueError(f"cannot copy {source.nbytes} bytes into {target.nbytes}")
+        with self.held(target) as to, self.held(source) as origin:
+            refuse_overlap(to, origin, target.nbytes)
+            with self._in_order([target.block, source.block], fresh=False) as stream:
+                if target.nbytes and to != origin:
+                    self._device.copy(to, origin, target.nbytes, stream)
+
+    def copy_in(self, target: Extent, address: int, streams: Sequence[int]) -> None:
+        """Copy from device memory outside the heap, which is in use on ``streams``."""
+        with self.held(target) as to:
+            refuse_overlap(to, address, target.nbytes)
+            with self._in_order([target.block], fresh=False, others=streams) as stream:
+                if target.nbytes and to != address:
+                    self._device.copy(to, address, target.nbytes, stream)
+
+    @contextlib.contextmanager
+    def held(self, extent: Extent) -> Iterator[int]:
+        """Give an extent's address, and keep it mapped whatever other threads do meanwhile."""
+        if not self._blocks.hold(extent.block):
+            raise UseAfterFreeError("the block has been reclaimed")
+        try:
+            block = self._blocks.info(extent.block)
+            assert block
+            if extent.offset + extent.nbytes > block.size:
+                raise ValueError(
+                    f"{extent.nbytes} bytes at offset {extent.offset} do not fit in a block of "
+                    f"{block.size} bytes"
+                )
+            yield block.address + extent.offset
+        finally:
+            self._blocks.drop_view(extent.block)
+
+    def settle(self, *blocks: int) -> None:
+        """Wait until the host may touch these blocks."""
+        if any(map(self._blocks.capturing, self._streams(blocks))):
+            raise CaptureError("the host cannot read or write device memory during a capture")
+        self._device.hooks.run()
+        self._wait(blocks)
+
+    def _wait(self, blocks: Sequence[int], everything: bool = False) -> None:
+        # A raw view may have been used on any stream at all.
+        viewed = any(info.viewed for info in map(self._blocks.info, blocks) if info)
+        self._device.synchronize(None if viewed or everything else self._streams(blocks))
+        if not all(map(self._blocks.alive, blocks)):
+            raise UseAfterFreeError("the block was reclaimed while its streams were awaited")
+
+    def _streams(self, blocks: Sequence[int]) -> list[int]:
+        return [stream for block in blocks for stream in self._blocks.streams_of(block)]
+
+    @contextlib.contextmanager
+    def _in_order(
+        self, blocks: Sequence[int], fresh: bool, others: Sequence[int] = ()
+    ) -> Iterator[int]:
+        """Give a stream for device work that follows and precedes the blocks' other uses."""
+        streams = [*self._streams(blocks), *others]
+        if fresh:
+            yield streams[0]
+            return
+        if not any(map(self._blocks.capturing, streams)):
+            self._device.hooks.run()
+        if self._on_host:
+            self._wait(blocks, everything=bool(others))
+            yield streams[0]
+            return
+        self._streams(blocks)  # raises if a hook has reclaimed one
+        stream = next(filter(self._device.capturing, streams), streams[0])
+        self._device.order([stream], after=streams)
+        yield stream
+        self._device.order(streams, after=[stream])
+
+
+def refuse_overlap(target: int, source: int, nbytes: int) -> None:
+    if 0 < abs(target - source) < nbytes:
+        raise ValueError("the source and the target of a copy overlap")

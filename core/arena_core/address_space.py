@@ -1,0 +1,99 @@
+"""Where a process maps an arena's segments.
+
+Descriptor and private segments go side by side in a region, a reserved range of addresses, so
+that free space merges across them. A segment with an IPC handle lands where the driver puts it,
+and is a region by itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from arena_core.devices.base import Device, Segment
+
+
+@dataclass(eq=False)
+class Region:
+    base: int
+    size: int
+    reserved: bool  # False for an IPC segment's
+    ends: set[int] = field(default_factory=set)  # of its mappings
+
+    @property
+    def top(self) -> int:
+        return max(self.ends, default=self.base)
+
+
+@dataclass(frozen=True, eq=False)
+class Mapping:
+    segment_id: int
+    address: int
+    size: int
+    private: bool
+    region: Region
+    opened: bool = False  # through an IPC handle
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.address, self.address + self.size
+
+    def overlaps(self, begin: int, end: int) -> bool:
+        return begin < self.address + self.size and self.address < end
+
+
+class AddressSpace:
+    """The caller keeps calls from overlapping."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.mappings: dict[int, Mapping] = {}  # by segment id
+
+    def new_region(self, size: int) -> Region:
+        """Reserve addresses. They are released with their last mapping."""
+        return Region(self._device.reserve(size), size, reserved=True)
+
+    def map(self, segment: Segment, region: Region, address: int, writable: bool = True) -> Mapping:
+        try:
+            self._device.map(address, segment, writable=writable)
+        except BaseException:
+            self._release_if_empty(region)
+            raise
+        return self._add(Mapping(segment.id, address, segment.size, segment.private, region))
+
+    def map_alone(self, segment: Segment, writable: bool = True) -> Mapping:
+        if not segment.ipc_handle:
+            region = self.new_region(segment.size)
+            return self.map(segment, region, region.base, writable)
+        # The process that made an IPC handle cannot open it, and has no need to.
+        address = segment.origin or self._device.open_ipc(segment)
+        region = Region(address, segment.size, reserved=False)
+        return self._add(
+            Mapping(segment.id, address, segment.size, False, region, opened=not segment.origin)
+        )
+
+    def unmap(self, mapping: Mapping) -> None:
+        del self.mappings[mapping.segment_id]
+        mapping.region.ends.remove(mapping.address + mapping.size)
+        if mapping.opened:
+            self._device.close_ipc(mapping.address)
+        elif mapping.region.reserved:
+            self._device.unmap(mapping.address, mapping.size)
+            self._release_if_empty(mapping.region)
+
+    def outside(self, spans: Sequence[tuple[int, int]]) -> list[Mapping]:
+        """Return the mappings that lie under none of these spans."""
+        return [m for m in self.mappings.values() if not any(m.overlaps(*span) for span in spans)]
+
+    def at(self, address: int) -> Mapping | None:
+        mappings = self.mappings.copy().values()
+        return next((each for each in mappings if each.overlaps(address, address + 1)), None)
+
+    def _add(self, mapping: Mapping) -> Mapping:
+        mapping.region.ends.add(mapping.address + mapping.size)
+        self.mappings[mapping.segment_id] = mapping
+        return mapping
+
+    def _release_if_empty(self, region: Region) -> None:
+        if not region.ends:
+            self._device.unreserve(region.base, region.size)

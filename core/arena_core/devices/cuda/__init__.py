@@ -1,0 +1,1 @@
+"""A CUDA GPU, driven through ``cuda-bindings``."""

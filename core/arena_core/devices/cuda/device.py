@@ -1,0 +1,233 @@
+"""The CUDA device: streams, copies and heaps, over the segments of ``segments.py``."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from arena_core import _native
+from arena_core.devices.base import Stream, shortest_period
+from arena_core.devices.cuda.driver import (
+    CAPTURE_IMPLICIT,
+    LEGACY_STREAM,
+    NOT_READY,
+    PER_THREAD_STREAM,
+    Context,
+    Driver,
+)
+from arena_core.devices.cuda.segments import CudaSegments
+from arena_core.devices.host.pages import system_memory
+from arena_core.errors import ArenaError, DeviceError
+from arena_core.policy import Policy
+from arena_core.sizes import MIB
+from arena_kernels import CHECK_KERNEL, FILL_KERNEL, CompileError, compile_kernels
+
+_log = logging.getLogger("arena")
+
+_STAGING_BYTES = 4 * MIB
+_RESULT_BYTES = 2 * MIB  # 8 bytes for each check that has not been read yet
+
+
+class CudaStream(Stream):
+    """A non-blocking stream. CuPy and PyTorch can adopt it as an external stream, by ``ptr``."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        with context.bound() as driver:
+            flags = driver.api.CUstream_flags.CU_STREAM_NON_BLOCKING
+            self.handle = self.ptr = int(driver("cuStreamCreate", flags))
+        weakref.finalize(self, _destroy_stream, context, self.handle).atexit = False
+
+    def synchronize(self) -> None:
+        with self._context.bound() as driver:
+            driver("cuStreamSynchronize", self.handle)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+    def __repr__(self) -> str:
+        return f"<CUDA stream {self.handle:#x}>"
+
+
+def _destroy_stream(context: Context, handle: int) -> None:
+    with contextlib.suppress(ArenaError), context.bound() as driver:
+        driver("cuStreamDestroy", handle)
+
+
+class CudaDevice(CudaSegments):
+    def __init__(self, name: str) -> None:
+        """Open the GPU with this ordinal or UUID. That makes no context yet."""
+        driver = Driver()
+        uuids = driver.uuids()
+        known = {str(n): n for n in range(len(uuids))} | {u: n for n, u in enumerate(uuids)}
+        if name not in known:
+            raise DeviceError(f"GPU {name} is not among the {len(uuids)} that this process can see")
+        super().__init__(driver, known[name])
+        self.name = f"cuda:{self.ordinal}"
+        self.uuid = uuids[self.ordinal]
+        self.model = driver("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
+        self.uses_host_memory = bool(self.attribute("INTEGRATED"))
+
+    def memory(self) -> tuple[int, int]:
+        if self.uses_host_memory:  # the driver's figure leaves out memory that Linux can reclaim
+            return system_memory()
+        total = int(self.driver("cuDeviceTotalMem", self._device))
+        if not self.context.retained:
+            return total, total
+        with self.context.bound() as driver:
+            return int(driver("cuMemGetInfo")[0]), total
+
+    def verify(self) -> None:
+        if self.context.retained:
+            self.idle(self._transfers)
+
+    def new_stream(self) -> Stream:
+        return CudaStream(self.context)
+
+    def handle_of(self, stream: Any, *, allocating: bool = False) -> int:
+        if hasattr(stream, "__cuda_stream__"):
+            handle = stream.__cuda_stream__()[1]
+        elif isinstance(stream, self.driver.api.CUstream):
+            handle = int(stream)
+        else:
+            handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+        if type(handle) is not int or not 0 <= handle < 1 << 64:
+            raise TypeError(f"{stream!r} is not a CUDA stream or a stream's handle")
+        if handle == PER_THREAD_STREAM and allocating:
+            raise ValueError(
+                "cannot allocate on the per-thread default stream, because a free on another "
+                "thread could not name it; create a stream"
+            )
+        # The legacy stream waits for every per-thread one, so it can stand in for them.
+        return LEGACY_STREAM if handle in (0, PER_THREAD_STREAM) else handle
+
+    def synchronize(self, streams: Iterable[int] | None, *, check: bool = True) -> None:
+        try:
+            with self.context.bound() as driver:
+                if streams is None:
+                    driver("cuCtxSynchronize")
+                for stream in set(streams or ()):
+                    driver("cuStreamSynchronize", stream)
+        except DeviceError:
+            if check:
+                raise
+
+    def idle(self, stream: int) -> bool:
+        with self.context.bound() as driver:
+            status = int(driver.api.cuStreamQuery(stream)[0])
+        if status != NOT_READY:
+            driver.check("cuStreamQuery", status)
+        return not status
+
+    def capturing(self, stream: int) -> bool:
+        with self.context.bound() as driver:
+            status, state = driver.api.cuStreamIsCapturing(stream)
+        if int(status) == CAPTURE_IMPLICIT:  # the legacy stream, while a blocking one captures
+            return True
+        driver.check("cuStreamIsCapturing", int(status))
+        return bool(int(state))
+
+    def order(self, waiters: Iterable[int], after: Iterable[int]) -> None:
+        waiters = set(waiters)
+        for source in set(after):
+            # An event cannot cross the edge of a capture: it would break it, or draw a stream in.
+            others = waiters - {source}
+            if not others or self.capturing(source):
+                continue
+            others = {stream for stream in others if not self.capturing(stream)}
+            if not others:
+                continue
+            with self.context.bound() as driver:
+                event = driver("cuEventCreate", driver.api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+                try:
+                    driver("cuEventRecord", event, source)
+                    for waiter in others:
+                        driver("cuStreamWaitEvent", waiter, event, 0)
+                finally:
+                    driver.api.cuEventDestroy(event)
+
+    def read(self, host: int, address: int, nbytes: int) -> None:
+        with self.context.bound() as driver:
+            driver("cuMemcpyDtoHAsync", host, address, nbytes, self._transfers)
+            driver("cuStreamSynchronize", self._transfers)
+
+    def write(self, address: int, host: int, nbytes: int) -> None:
+        with self.context.bound() as driver:
+            driver("cuMemcpyHtoDAsync", address, host, nbytes, self._transfers)
+            driver("cuStreamSynchronize", self._transfers)
+
+    def fill(self, address: int, nbytes: int, pattern: bytes, stream: int) -> None:
+        width = next(n for n in (4, 2, 1) if not (address % n or nbytes % n))
+        pattern = shortest_period(pattern)
+        if width % len(pattern) == 0:
+            self._memset(address, pattern * (width // len(pattern)), nbytes // width, stream)
+            return
+        # No memset is this wide: write the pattern once, then double it.
+        width = next(n for n in (4, 2, 1) if not (address % n or len(pattern) % n))
+        for at in range(0, len(pattern), width):
+            self._memset(address + at, pattern[at : at + width], 1, stream)
+        done = len(pattern)
+        while done < nbytes:
+            self.copy(address + done, address, min(done, nbytes - done), stream)
+            done *= 2
+
+    def _memset(self, address: int, unit: bytes, count: int, stream: int) -> None:
+        value = int.from_bytes(unit, "little")
+        with self.context.bound() as driver:
+            driver(f"cuMemsetD{8 * len(unit)}Async", address, value, count, stream)
+
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        with self.context.bound() as driver:
+            driver("cuMemcpyDtoDAsync", target, source, nbytes, stream)
+
+    @functools.cached_property
+    def _kernels(self) -> tuple[int, int]:
+        major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        image = compile_kernels(10 * major + minor)
+        with self.context.bound() as driver:
+            module = driver("cuModuleLoadData", image)
+            fill = int(driver("cuModuleGetFunction", module, FILL_KERNEL))
+            return fill, int(driver("cuModuleGetFunction", module, CHECK_KERNEL))
+
+    def _pinned(self, nbytes: int, cleanup: contextlib.ExitStack) -> tuple[int, int]:
+        # With unified addressing, kernels reach pinned memory at the host's own address.
+        with self.context.bound() as driver:
+            address = int(driver("cuMemHostAlloc", nbytes, driver.api.CU_MEMHOSTALLOC_DEVICEMAP))
+
+        @cleanup.callback
+        def release() -> None:
+            with contextlib.suppress(ArenaError), self.context.bound() as driver:
+                driver("cuMemFreeHost", address)
+
+        return address, address + nbytes
+
+    def new_heap(
+        self, stream: int, policy: Policy, seed: int
+    ) -> tuple[_native.Heap, Callable[[], None]]:
+        kernels = staging = results = (0, 0)
+        with contextlib.ExitStack() as cleanup:
+            try:
+                kernels = self._kernels if policy.word else kernels
+            except (CompileError, DeviceError) as error:
+                if policy.debug:
+                    raise DeviceError(f"debug mode needs its check kernel: {error}") from error
+                _log.warning("poison will be filled one span at a time, with no kernel: %s", error)
+                staging = self._pinned(_STAGING_BYTES, cleanup)
+                _native.fill_words(*staging, policy.word)
+            if policy.debug:
+                results = self._pinned(_RESULT_BYTES, cleanup)
+            options = _native.HeapOptions(
+                stream, bool(policy.word), policy.debug, policy.quarantine_bytes, seed
+            )
+            resolve, context = self.driver.address_of, self.context.handle
+            heap = _native.Heap.on_cuda(
+                options, policy.word, resolve, context, *kernels, staging, results
+            )
+            return heap, cleanup.pop_all().close
+
+    def raise_deferred(self, heap: _native.Heap) -> None:
+        self.driver.check("an earlier fill, check or event", heap.take_device_error())

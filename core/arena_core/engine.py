@@ -1,0 +1,191 @@
+"""One arena at work: a heap, its supply of segments, and ordered access to its blocks.
+
+The client runs an engine in lease mode, and the broker runs one for each rpc arena.
+"""
+
+from __future__ import annotations
+
+import gc
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from arena_core.access import Access
+from arena_core.devices.base import Device
+from arena_core.errors import ArenaError, CaptureError, OutOfMemoryError
+from arena_core.policy import Policy
+from arena_core.records import BlockInfo, Corruption
+from arena_core.sizes import format_size
+from arena_core.supply import SegmentSource, Supply
+
+TOP_HOLDERS = 5
+
+
+def holder_by_lifetime(block: BlockInfo) -> str:
+    """Name the group that a live block counts towards in an out-of-memory error."""
+    if block.framework:
+        return "framework tensors"
+    if block.persistent:
+        return "persistent blocks"
+    if block.depth < 0:
+        return "blocks outside any scope"
+    return f"scope {block.scope!r}" if block.scope else f"the scope at depth {block.depth}"
+
+
+class Engine:
+    def __init__(
+        self,
+        device: Device,
+        source: SegmentSource,
+        policy: Policy,
+        name_holder: Callable[[BlockInfo], str] = holder_by_lifetime,
+    ) -> None:
+        self.device = device
+        self.policy = policy
+        self.stream = device.new_stream()
+        self.heap, self._dispose = device.new_heap(self.stream.handle, policy, secrets.randbits(31))
+        self.supply = Supply(self.heap, device, source)
+        self.access = Access(self.heap, device)
+        self._source = source
+        self._name_holder = name_holder
+
+    def alloc(
+        self,
+        size: int,
+        stream: int,
+        scope: int,
+        site: int,
+        flags: int,
+        *,
+        private: bool = False,
+        collect_garbage: bool = True,
+    ) -> tuple[int, int]:
+        """Allocate, growing if need be, and return the block's id and address."""
+        attempts = self._attempts(size, stream, private, collect_garbage)
+        while not (placed := self.heap.alloc(size, stream, scope, site, flags, private))[0]:
+            next(attempts)
+        return placed
+
+    def make_room(self, size: int, stream: int, private: bool, collect_garbage: bool) -> None:
+        """Grow until a block fits, for a native caller that then tries again."""
+        attempts = self._attempts(size, stream, private, collect_garbage)
+        while not self.heap.prepare(size, stream, private):
+            next(attempts)
+
+    def reserve(self, size: int, *, private: bool = False, collect_garbage: bool = True) -> None:
+        """Grow until a block fits, and keep that room from being asked back."""
+        attempts = self._attempts(size, self.stream.handle, private, collect_garbage)
+        while size and not self.supply.protect(size, self.stream.handle, private):
+            next(attempts)
+
+    def trim(self, enough: int = 0, *, spare_reserved: bool = False) -> int:
+        """Give back ``enough`` bytes of idle segments, or all, and return how many went."""
+        trimmed = self.supply.trim(enough, spare_reserved=spare_reserved)
+        if self.policy.debug and not 0 < enough <= trimmed:
+            self.heap.empty_quarantine()
+            trimmed += self.supply.trim(enough and enough - trimmed, spare_reserved=spare_reserved)
+        return trimmed
+
+    def _attempts(
+        self, size: int, stream: int, private: bool, collect_garbage: bool
+    ) -> Iterator[None]:
+        """Do one more thing to make room at each step, and raise when there is none left."""
+        remedies: list[Callable[[], object]] = [self.heap.empty_quarantine, self._await_streams]
+        if collect_garbage:
+            remedies += [gc.collect, self.heap.empty_quarantine]
+        remedies.append(lambda: self.supply.trim(spare_reserved=True))
+        # Other clients are asked only once the quarantine is spent, and then once more at the end.
+        patient = not self.policy.debug
+        while True:
+            if not self.heap.usable:
+                raise ArenaError("the arena is closed")
+            try:
+                self.supply.grow(size, stream, private, wait=patient)
+            except CaptureError:
+                if not self.heap.counters()["quarantined_bytes"]:
+                    raise
+                self.heap.empty_quarantine()
+            except OutOfMemoryError as refusal:
+                hopeless = self.heap.footprint(size) > self._source.limit
+                if hopeless or not (remedies or self._give_up_reserved(size, refusal)):
+                    raise self._refused(size, refusal) from None
+                if remedies:
+                    remedies.pop(0)()
+                patient = not remedies
+            yield
+
+    def _await_streams(self) -> None:
+        self.device.synchronize(self.heap.awaited_streams(), check=False)
+
+    def _give_up_reserved(self, size: int, refusal: OutOfMemoryError) -> bool:
+        """Trade what reserve() took for room of the right shape, if the quota then allows it."""
+        could_fit = self.heap.counters()["live_bytes"] + size <= self._source.limit
+        return refusal.over_quota and could_fit and self.supply.trim() > 0
+
+    def _refused(self, size: int, refusal: OutOfMemoryError) -> OutOfMemoryError:
+        counters = self.heap.counters()
+        groups: Counter[str] = Counter()
+        for block in self.heap.live_blocks():
+            groups[self._name_holder(block)] += block.size
+        own = groups.most_common(TOP_HOLDERS)
+        listed = ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in own)
+        return OutOfMemoryError(
+            f"cannot allocate {format_size(size)}: {refusal}. This arena has "
+            f"{format_size(counters['live_bytes'])} live{f' ({listed})' if own else ''}, and its "
+            f"largest free block is {format_size(counters['largest_free_bytes'])}",
+            requested=size,
+            used=refusal.used,
+            limit=refusal.limit,
+            over_quota=refusal.over_quota,
+            largest_free=counters["largest_free_bytes"],
+            holders=own if refusal.over_quota else refusal.holders,
+        )
+
+    def corruptions(self) -> list[Corruption]:
+        """Wait for the checks queued so far, unless a capture forbids it, and return new finds."""
+        queued, streams = self.heap.queued_checks()
+        if not self.heap.usable or any(map(self.heap.capturing, streams)):
+            return self.heap.harvest(0)
+        if streams:
+            self.device.synchronize(streams)
+        return self.heap.harvest(queued)
+
+    def check(self, site: int) -> None:
+        """Verify all poison and every guard. ``corruptions`` then has what was found."""
+        if not self.policy.debug:
+            raise ArenaError("check() needs debug mode: connect with debug=True")
+        if self.heap.capturing(self.stream.handle):
+            raise CaptureError("memory cannot be checked during a capture")
+        self.device.synchronize(None)
+        self.heap.check_all(site)
+
+    def raise_deferred(self) -> None:
+        self.device.raise_deferred(self.heap)
+
+    def mapped(self) -> list[int]:
+        return list(self.supply.space.mappings)
+
+    def close(self, site: int = 0) -> None:
+        """End every block, and unmap all that no raw view or framework still holds."""
+        streams = [self.stream.handle, *self.heap.known_streams()]
+        await_streams(self.device, streams)  # queued host work may still need its storages
+        held = self.heap.close(site)
+        await_streams(self.device, streams)  # that work's frees may have queued fills
+        self.supply.unmap_except(held)
+        self._dispose()
+
+    def finish(self) -> None:
+        """Unmap the rest, after close, once the heap has no holders."""
+        await_streams(self.device, [self.stream.handle, *self.heap.known_streams()])
+        self.supply.unmap_except([])
+
+
+def await_streams(device: Device, streams: list[int]) -> None:
+    """Wait for streams before their memory is unmapped. A capture must end first."""
+    try:
+        while any(map(device.capturing, set(streams))):
+            time.sleep(0.01)
+    except ArenaError:  # the device has failed, so nothing is running
+        return
+    device.synchronize(streams, check=False)

@@ -1,0 +1,144 @@
+"""Keeps a heap supplied with segments, and takes idle ones away again."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from arena_core._native import Heap
+from arena_core.address_space import AddressSpace, Mapping, Region
+from arena_core.devices.base import Device, Segment
+from arena_core.errors import ArenaError, CaptureError, DeviceError
+from arena_core.sizes import GIB, MIB, round_up
+
+_STEP = 2 * MIB
+_EVERYTHING = 1 << 62
+
+
+class SegmentSource(Protocol):
+    limit: int  # the most that the arena may hold
+    merges: bool  # whether its segments can be mapped side by side
+
+    def lease(
+        self, least: int, wanted: int, *, private: bool, wait: bool
+    ) -> contextlib.AbstractContextManager[Segment]:
+        """Obtain ``wanted`` bytes, or failing that ``least``, for the caller to map in the block.
+
+        With ``wait``, other clients are asked for their idle memory first.
+
+        Raises:
+            OutOfMemoryError: Not even ``least`` is to be had.
+        """
+
+    def give_back(self, segment_ids: Sequence[int]) -> None:
+        """Return segments that are no longer mapped."""
+
+
+class Supply:
+    def __init__(self, heap: Heap, device: Device, source: SegmentSource) -> None:
+        self._heap = heap
+        self._device = device
+        self._source = source
+        self.space = AddressSpace(device)
+        self._regions: dict[bool, Region] = {}  # where shared and private memory grow
+        self._protected: set[int] = set()
+        # Held across a lease, so that threads which run out together lease once.
+        self._growing = threading.RLock()
+        # Never held while the broker is asked for anything: two clients that are both waiting
+        # for memory must still be able to give each other their idle segments.
+        self._mapping = threading.RLock()
+
+    def grow(self, size: int, stream: int, private: bool, wait: bool) -> None:
+        """Add a segment that makes room for a block, unless there is room already."""
+        with self._growing:
+            if self._heap.prepare(size, stream, private):
+                return
+            if self._heap.capturing(stream):
+                raise CaptureError(
+                    f"no room for {size} bytes, and an arena cannot grow during a capture; "
+                    "call reserve() before it"
+                )
+            least, wanted = self._plan(self._heap.footprint(size), stream, private)
+            with self._source.lease(least, wanted, private=private, wait=wait) as segment:
+                self._add(segment, stream)
+
+    def _plan(self, need: int, stream: int, private: bool) -> tuple[int, int]:
+        with self._mapping:
+            held = sum(mapping.size for mapping in self.space.mappings.values())
+            if private or self._source.merges:
+                region = self._region_with_room(private, round_up(need, _STEP) + held // 128)
+                if region:
+                    need -= self._heap.free_below(region.top, stream, private)
+                spare = held // 128
+            else:  # a segment that cannot merge must be worth having by itself
+                spare = min(held // 4, 64 * MIB)
+        unit = self._device.granularity
+        return round_up(max(need, 1), unit), round_up(max(need, spare, 1), max(unit, _STEP))
+
+    def _region_with_room(self, private: bool, size: int) -> Region | None:
+        region = self._regions.get(private)
+        fits = region and region.ends and region.top + size <= region.base + region.size
+        return region if fits else None
+
+    def _add(self, segment: Segment, stream: int) -> None:
+        with self._mapping:
+            if not self._heap.usable:
+                raise ArenaError("the arena was closed while it was growing")
+            if segment.ipc_handle:
+                mapping = self.space.map_alone(segment)
+            else:
+                region = self._region_with_room(segment.private, segment.size)
+                if not region:
+                    # Twice the limit, because trimming leaves gaps below the top.
+                    size = max(2 * self._source.limit, segment.size, GIB)
+                    region = self.space.new_region(round_up(size, GIB))
+                    self._regions[segment.private] = region
+                mapping = self.space.map(segment, region, region.top)
+            try:
+                self._heap.add_range(mapping.span, stream, mapping.private, mapping.region.reserved)
+            except CaptureError:
+                self.space.unmap(mapping)
+                raise
+
+    def protect(self, size: int, stream: int, private: bool) -> bool:
+        """Keep room for a block from being asked back. False if there is no such room."""
+        with self._mapping:
+            span = self._heap.prepare(size, stream, private)
+            if span:
+                end = span[0] + self._heap.footprint(size)
+                mappings = self.space.mappings.values()
+                self._protected.update(m.segment_id for m in mappings if m.overlaps(span[0], end))
+            return span is not None
+
+    def trim(self, enough: int = 0, *, spare_reserved: bool = False) -> int:
+        """Give back idle segments, the highest first, and return their bytes."""
+        gone: list[Mapping] = []
+        with self._mapping:
+            spared = self._protected if spare_reserved else set()
+            for private in (False, True):
+                mappings = {
+                    mapping.span: mapping
+                    for mapping in self.space.mappings.values()
+                    if mapping.private == private and mapping.segment_id not in spared
+                }
+                missing = (enough or _EVERYTHING) - sum(mapping.size for mapping in gone)
+                if mappings and missing > 0:
+                    spans = self._heap.withdraw(sorted(mappings, reverse=True), private, missing)
+                    gone += (mappings[span] for span in spans)
+            self._unmap(gone)
+        if gone:
+            self._source.give_back([mapping.segment_id for mapping in gone])
+        return sum(mapping.size for mapping in gone)
+
+    def unmap_except(self, held: Sequence[tuple[int, int]]) -> None:
+        """Once the heap is closed, unmap all that does not lie under one of these spans."""
+        with self._mapping:
+            self._unmap(self.space.outside(held))
+
+    def _unmap(self, mappings: Iterable[Mapping]) -> None:
+        for mapping in mappings:
+            self._protected.discard(mapping.segment_id)
+            with contextlib.suppress(DeviceError):  # a failed device keeps nothing worth having
+                self.space.unmap(mapping)
