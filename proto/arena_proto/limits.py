@@ -1,0 +1,26 @@
+"""What a broker refuses at once."""
+
+MESSAGE_BYTES = 4 << 20
+CHUNK_BYTES = 1 << 20  # of each message in a read
+BATCH = 65_536  # entries in one request's list
+NAME_BYTES = 255  # of an arena, scope, buffer or array, in UTF-8
+PATTERN_BYTES = 64
+SCOPE_DEPTH = 256
+OPEN_SCOPES = 4096
+BLOCKS = 1 << 20  # of one rpc arena
+CAPTURES = 1024  # of one rpc arena, not yet released
+SEGMENTS = 8192  # held by one client
+BUFFERS = 1024
+ARRAYS = 16_384  # in one named buffer
+PACKET_BYTES = 4096  # on the link
+
+
+def check_name(name: str, what: str) -> str:
+    """Return a name that is fit to be stored and shown."""
+    if not isinstance(name, str):
+        raise TypeError(f"{what} must be text, not {type(name).__name__}")
+    if not name.isprintable():
+        raise ValueError(f"{what} must be printable text, got {name[:40]!r}")
+    if len(name.encode()) > NAME_BYTES:
+        raise ValueError(f"{what} is longer than the limit of {NAME_BYTES} bytes")
+    return name
