@@ -1,0 +1,1 @@
+"""The daemon. Internal: it is run as ``arena-broker``, and used through its protocol."""

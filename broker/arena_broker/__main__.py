@@ -1,0 +1,5 @@
+import sys
+
+from arena_broker.daemon import main
+
+sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,101 @@
+"""The broker's own errors, and how every error goes on the wire."""
+
+from __future__ import annotations
+
+import logging
+
+import grpc
+from google.protobuf import any_pb2
+from google.rpc import status_pb2
+from grpc_status import rpc_status
+
+from arena_core import errors
+from arena_core.records import BlockInfo
+from arena_proto import arena_pb2 as pb
+
+_log = logging.getLogger("arena.broker")
+
+_MESSAGE_BYTES = 1500  # a status travels in metadata, which gRPC limits to 8 KiB
+
+
+class StartupError(Exception):
+    """Why the broker cannot start, in one sentence."""
+
+
+class UnknownArenaError(errors.ArenaError):
+    pass
+
+
+class NotFoundError(errors.ArenaError):
+    pass
+
+
+class ForbiddenError(errors.ArenaError):
+    pass
+
+
+class LimitError(errors.ArenaError):
+    pass
+
+
+class DeadBlockError(errors.UseAfterFreeError):
+    def __init__(self, block_id: int, block: BlockInfo | None) -> None:
+        cause = f" by {block.cause}" if block else ""
+        super().__init__(f"block {block_id} was reclaimed{cause}")
+        self.block = block
+
+
+_Code = grpc.StatusCode
+_KINDS: list[tuple[type[Exception], pb.ErrorKind.ValueType, grpc.StatusCode]] = [
+    (errors.UseAfterFreeError, pb.ERROR_KIND_USE_AFTER_FREE, _Code.FAILED_PRECONDITION),
+    (errors.OutOfMemoryError, pb.ERROR_KIND_OUT_OF_MEMORY, _Code.RESOURCE_EXHAUSTED),
+    (errors.CaptureError, pb.ERROR_KIND_CAPTURE, _Code.FAILED_PRECONDITION),
+    (errors.ScopeError, pb.ERROR_KIND_SCOPE, _Code.FAILED_PRECONDITION),
+    (errors.BrokerUnavailableError, pb.ERROR_KIND_UNAVAILABLE, _Code.UNAVAILABLE),
+    (errors.DeviceError, pb.ERROR_KIND_DEVICE, _Code.INTERNAL),
+    (UnknownArenaError, pb.ERROR_KIND_UNKNOWN_ARENA, _Code.UNAUTHENTICATED),
+    (NotFoundError, pb.ERROR_KIND_NOT_FOUND, _Code.NOT_FOUND),
+    (ForbiddenError, pb.ERROR_KIND_FORBIDDEN, _Code.PERMISSION_DENIED),
+    (LimitError, pb.ERROR_KIND_LIMIT, _Code.RESOURCE_EXHAUSTED),
+    (errors.ArenaError, pb.ERROR_KIND_UNSPECIFIED, _Code.FAILED_PRECONDITION),
+    (ValueError, pb.ERROR_KIND_BAD_ARGUMENT, _Code.INVALID_ARGUMENT),
+]
+
+
+def to_status(error: Exception) -> grpc.Status:
+    message = str(error)
+    known = next((entry for entry in _KINDS if isinstance(error, entry[0])), None)
+    if not known:
+        _log.error("a call failed unexpectedly", exc_info=error)
+        known, message = (Exception, pb.ERROR_KIND_UNSPECIFIED, _Code.INTERNAL), repr(error)
+    detail = pb.ErrorDetail(kind=known[1])
+    if isinstance(error, DeadBlockError) and error.block:
+        detail.block.CopyFrom(pb.BlockInfo(**error.block._asdict()))
+    if isinstance(error, errors.OutOfMemoryError):
+        figures = pb.ErrorDetail.OutOfMemory(
+            requested=error.requested,
+            used=error.used,
+            limit=error.limit,
+            over_quota=error.over_quota,
+            largest_free=error.largest_free,
+            holders=[pb.Holder(name=_clip(name, 120), nbytes=n) for name, n in error.holders],
+        )
+        detail.out_of_memory.CopyFrom(figures)
+    packed = any_pb2.Any()
+    packed.Pack(detail)
+    status: grpc.Status = rpc_status.to_status(
+        status_pb2.Status(
+            code=known[2].value[0], message=_clip(message, _MESSAGE_BYTES), details=[packed]
+        )
+    )
+    return status
+
+
+def _clip(text: str, nbytes: int) -> str:
+    """Cut text so that its percent-encoded form is about this long at most."""
+    return text.encode()[: nbytes if text.isascii() else nbytes // 2].decode(errors="ignore")
+
+
+def check_count(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise LimitError(f"{count} {what} is over the limit of {limit}")

@@ -1,0 +1,162 @@
+"""The plain socket beside gRPC (proto/arena/v1/link.proto). Nothing here waits for a client."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from google.protobuf.message import DecodeError, Message
+
+from arena_core.errors import ArenaError
+from arena_proto import limits, link_pb2
+
+_log = logging.getLogger("arena.broker")
+
+_SO_PEERPIDFD = 77  # Linux 6.5; unlike a pid, it works across PID namespaces
+_UNCLAIMED_SECONDS = 60.0
+_ACCEPT_PAUSE_SECONDS = 0.1
+
+# Answers a Fetch: it is given a function that sends descriptors.
+Answer = Callable[[link_pb2.Fetch, Callable[[Sequence[int]], None]], None]
+
+
+def _unclaimed(request: link_pb2.Fetch, send: Callable[[Sequence[int]], None]) -> None:
+    raise ArenaError("give the ticket to OpenArena first")
+
+
+class Link:
+    """One client's connection. ``on_end`` is called once, when it or its process ends."""
+
+    def __init__(self, connection: socket.socket, forget: Callable[[Link], None]) -> None:
+        self.ticket = secrets.token_urlsafe(24)
+        self.answer: Answer = _unclaimed
+        self.on_end: Callable[[], None] = lambda: None
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        self.pid: int
+        self.uid: int
+        self.pid, self.uid, _ = struct.unpack("iII", credentials)
+        self._connection = connection
+        self._forget = forget
+        self._loop = asyncio.get_running_loop()
+        self._notices: socket.socket | None = None
+        self._expiry = self._loop.call_later(_UNCLAIMED_SECONDS, self.end)
+        # A forked child may keep the socket open, so the process itself is watched as well.
+        self._process = self._open_process()
+        if self._process is not None:
+            self._loop.add_reader(self._process, self.end)
+        self._loop.add_reader(connection, self._serve)
+
+    def _open_process(self) -> int | None:
+        with contextlib.suppress(OSError):
+            return self._connection.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
+        with contextlib.suppress(OSError, AttributeError):
+            return os.pidfd_open(self.pid)
+        return None
+
+    @property
+    def ended(self) -> bool:
+        return self._connection.fileno() < 0
+
+    def claim(self) -> None:
+        self.ticket = ""
+        self._expiry.cancel()
+
+    def open_notices(self) -> socket.socket:
+        """Return the client's end of the socket that carries notices."""
+        if self._notices:
+            raise ArenaError("this link's files have been fetched already")
+        self._notices, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._notices.setblocking(False)
+        self._notices.shutdown(socket.SHUT_RD)
+        return theirs
+
+    def ask_to_trim(self, nbytes: int) -> None:
+        if self._notices:
+            with contextlib.suppress(OSError):  # a stopped client has been asked enough
+                self._notices.send(link_pb2.Notice(trim_bytes=nbytes).SerializeToString())
+
+    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+        if fds:
+            socket.send_fds(self._connection, [message.SerializeToString()], fds)
+        else:
+            self._connection.send(message.SerializeToString())
+
+    def _serve(self) -> None:
+        try:
+            # With no room given for them, the kernel closes any descriptors that were sent.
+            if not (packet := self._connection.recv(limits.PACKET_BYTES)):
+                self.end()
+                return
+            try:
+                request = link_pb2.Fetch.FromString(packet)
+                self.answer(request, partial(self.send, link_pb2.Fetched(request=request)))
+            except DecodeError:
+                self.send(link_pb2.Fetched(error="the packet is not a Fetch"))
+            except ArenaError as error:
+                self.send(link_pb2.Fetched(request=request, error=str(error)))
+        except OSError:  # gone, or asking without reading the answers
+            self.end()
+
+    def end(self) -> None:
+        if self.ended:
+            return
+        self._expiry.cancel()
+        self._loop.remove_reader(self._connection)
+        self._connection.close()
+        if self._process is not None:
+            self._loop.remove_reader(self._process)
+            os.close(self._process)
+        if self._notices:
+            self._notices.close()
+        self._forget(self)
+        self.on_end()
+
+
+class Links:
+    """Accepts connections, and keeps them until OpenArena claims them."""
+
+    def __init__(self, listener: socket.socket, most: int) -> None:
+        self._listener = listener
+        self._most = most
+        self._boot_id = secrets.token_hex(8)
+        self._links: set[Link] = set()
+        self._loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        self._listen()
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except OSError as error:  # out of descriptors, most likely; trying at once would spin
+            _log.warning("a connection could not be accepted: %s", error)
+            self._loop.remove_reader(self._listener)
+            self._loop.call_later(_ACCEPT_PAUSE_SECONDS, self._listen)
+            return
+        connection.setblocking(False)
+        if len(self._links) >= self._most:
+            refusal = link_pb2.Greeting(refusal=f"the limit of {self._most} connections is reached")
+            with connection, contextlib.suppress(OSError):
+                connection.send(refusal.SerializeToString())
+            return
+        link = Link(connection, self._links.discard)
+        self._links.add(link)
+        try:
+            link.send(link_pb2.Greeting(ticket=link.ticket, boot_id=self._boot_id))
+        except OSError:
+            link.end()
+
+    def find(self, ticket: str) -> Link:
+        for link in self._links:
+            if link.ticket == ticket:
+                return link
+        raise ValueError("the ticket is not that of an unclaimed link")

@@ -1,0 +1,73 @@
+"""Keeps blocking work off the event loop, and half-done changes from being cancelled."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import logging
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_log = logging.getLogger("arena.broker")
+
+
+def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+    """Run work on a thread of its own.
+
+    A pool would let clients that wait for memory fill it, and so hold up the frees that they wait
+    for. It would also keep its threads after the load had gone.
+    """
+    done: concurrent.futures.Future[T] = concurrent.futures.Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, name="arena-device", daemon=True).start()
+    return asyncio.wrap_future(done)
+
+
+class Tasks:
+    """Work that must finish whatever becomes of the call that began it."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, object]) -> None:
+        self._keep(work).add_done_callback(_log_failure)
+
+    async def finish(
+        self,
+        work: Coroutine[Any, Any, T],
+        undo: Callable[[T], Coroutine[Any, Any, object]] | None = None,
+    ) -> T:
+        """Await work. If the caller is cancelled, it runs on, and its result goes to ``undo``."""
+        task = self._keep(work)
+
+        async def abandon() -> None:
+            await asyncio.wait([task])
+            if undo and not task.cancelled() and not task.exception():
+                await undo(task.result())
+
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            self.start(abandon())
+            raise
+
+    def _keep(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.get_running_loop().create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return task
+
+
+def _log_failure(task: asyncio.Task[Any]) -> None:
+    if not task.cancelled() and task.exception():
+        _log.error("background work failed", exc_info=task.exception())
