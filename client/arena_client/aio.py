@@ -1,0 +1,199 @@
+"""The client for asyncio. It is the same, but whatever can block in either mode is awaitable.
+
+Such calls run on the loop's default executor, in the calling task's scope. Cancelling one stops
+the wait, not the work.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from functools import partial
+from types import TracebackType
+from typing import Any, TypeVar
+
+from arena_client import arena as blocking
+from arena_client import connecting, scopes, spawning, storage
+from arena_core._native import Sites
+
+__all__ = ["Arena", "Capture", "Scope", "Storage", "connect", "spawn"]
+
+T = TypeVar("T")
+
+
+async def connect(*arguments: Any, **options: Any) -> Arena:
+    """Open an arena, as ``arena_client.connect`` does."""
+    return Arena(await asyncio.to_thread(connecting.connect, *arguments, **options))
+
+
+async def spawn(*arguments: Any, **options: Any) -> Arena:
+    """Start a private broker and open an arena, as ``arena_client.spawn`` does."""
+    return Arena(await asyncio.to_thread(spawning.spawn, *arguments, **options))
+
+
+def _off_loop(arena: blocking.Arena, work: Callable[[], T]) -> asyncio.Future[T]:
+    """Run work on another thread, as if from the caller's scope and line."""
+    scope, site = arena._scope(), arena._site()
+
+    def run() -> T:
+        arena._set_scope(scope)  # in the copy of the context that to_thread makes
+        Sites.lend(site)
+        try:
+            return work()
+        finally:
+            Sites.lend(0)
+
+    return asyncio.ensure_future(asyncio.to_thread(run))
+
+
+def _unwrap(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _unwrap(each) for key, each in value.items()}
+    return value.blocking if isinstance(value, _Wrapper) else value
+
+
+def _awaitable(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
+    async def method(self: _Wrapper, /, *arguments: Any, **options: Any) -> Any:
+        call = getattr(self.blocking, name)
+        work = partial(call, *map(_unwrap, arguments), **_unwrap(options))
+        return self._wrap(await _off_loop(self._arena, work))
+
+    method.__name__ = name
+    return method
+
+
+class _Wrapper:
+    """Passes on whatever cannot block. ``blocking`` is the ordinary object underneath."""
+
+    def __init__(self, wrapped: Any, arena: blocking.Arena) -> None:
+        self.blocking = wrapped
+        self._arena = arena
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.blocking, name)
+
+    def __repr__(self) -> str:
+        return f"<aio {self.blocking!r}>"
+
+    def _wrap(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._wrap(each) for key, each in value.items()}
+        return Storage(value, self._arena) if isinstance(value, storage.Storage) else value
+
+
+class Stream(_Wrapper):
+    synchronize = _awaitable("synchronize")
+
+
+class Storage(_Wrapper):
+    read = _awaitable("read")
+    write = _awaitable("write")
+    fill = _awaitable("fill")
+    copy_from = _awaitable("copy_from")
+    free = _awaitable("free")
+    pin = _awaitable("pin")
+    unpin = _awaitable("unpin")
+    persist = _awaitable("persist")
+
+    def view(self, offset: int, length: int | None = None) -> Storage:
+        return Storage(self.blocking.view(offset, length), self._arena)
+
+    def record_stream(self, stream: object) -> None:
+        self.blocking.record_stream(_unwrap(stream))
+
+
+class Scope(_Wrapper):
+    blocking: scopes.Scope
+
+    def keep(self, *storages: Any) -> Any:
+        self.blocking.keep(*map(_unwrap, storages))
+        return storages[0] if len(storages) == 1 else storages
+
+    async def __aenter__(self) -> Scope:
+        entering = _off_loop(self._arena, self.blocking._begin)
+        try:
+            await asyncio.shield(entering)
+        except asyncio.CancelledError:
+            # A scope left open would keep its parent from closing.
+            with contextlib.suppress(Exception):
+                await entering
+                await self._end(failed=True)
+            raise
+        self._arena._set_scope(self.blocking)
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._end(failed=kind is not None)
+
+    async def close(self) -> None:
+        await self._end(failed=False)
+
+    async def _end(self, *, failed: bool) -> None:
+        ending = _off_loop(self._arena, partial(self.blocking._end, failed=failed))
+        try:
+            await asyncio.shield(ending)
+        except asyncio.CancelledError:
+            with contextlib.suppress(Exception):
+                await ending
+            raise
+        finally:
+            if not self.blocking._open:
+                self.blocking._leave()
+
+
+class Capture(_Wrapper):
+    release = _awaitable("release")
+
+    async def __aenter__(self) -> Capture:
+        await _off_loop(self._arena, self.blocking.__enter__)
+        return self
+
+    async def __aexit__(self, *failure: Any) -> None:
+        await asyncio.shield(_off_loop(self._arena, partial(self.blocking.__exit__, *failure)))
+
+
+class Arena(_Wrapper):
+    alloc = _awaitable("alloc")
+    empty = _awaitable("empty")
+    zeros = _awaitable("zeros")
+    from_array = _awaitable("from_array")
+    mark_step_boundary = _awaitable("mark_step_boundary")
+    reset = _awaitable("reset")
+    reserve = _awaitable("reserve")
+    trim = _awaitable("trim")
+    stats = _awaitable("stats")
+    publish = _awaitable("publish")
+    attach = _awaitable("attach")
+    unpublish = _awaitable("unpublish")
+    check = _awaitable("check")
+    findings = _awaitable("findings")
+    explain = _awaitable("explain")
+    close = _awaitable("close")
+
+    def __init__(self, arena: blocking.Arena) -> None:
+        super().__init__(arena, arena)
+        self.stream = Stream(arena.stream, arena)
+
+    def new_stream(self) -> Stream:
+        return Stream(self._arena.new_stream(), self._arena)
+
+    def step(self, name: str = "step", *, reclaim: bool = False) -> Scope:
+        return Scope(self._arena.step(name, reclaim=reclaim), self._arena)
+
+    def scope(self, name: str = "", *, reclaim: bool = False) -> Scope:
+        return Scope(self._arena.scope(name, reclaim=reclaim), self._arena)
+
+    def capture(self) -> Capture:
+        return Capture(self._arena.capture(), self._arena)
+
+    async def __aenter__(self) -> Arena:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,156 @@
+"""Reads shapes, dtypes and arrays as the frameworks spell them. NumPy is imported at first use."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from arena_core._native import MAX_BLOCK_BYTES
+from arena_core.devices.base import Device
+from arena_core.sizes import as_count, format_size
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    Dtype = np.dtype[Any]
+
+_MOST_AXES = 32
+
+
+def as_dtype(spelling: Any) -> Dtype:
+    """Return a numeric NumPy dtype for NumPy's, PyTorch's or ml_dtypes' name of one."""
+    import ml_dtypes  # noqa: F401  # teaches NumPy the names bfloat16 and float8_*
+    import numpy as np
+
+    if type(spelling).__module__ == "torch":
+        spelling = str(spelling).removeprefix("torch.")
+    try:
+        dtype: Dtype = np.dtype(spelling)
+    except (TypeError, ValueError, SyntaxError) as error:
+        raise TypeError(f"{spelling!r} is not a dtype") from error
+    if spelling is None or (dtype.kind not in "biufc" and dtype.type.__module__ != "ml_dtypes"):
+        raise TypeError(f"storage holds numbers, and {spelling!r} is not a numeric dtype")
+    if not dtype.isnative:
+        raise TypeError(f"storage is in the machine's byte order, and {dtype.str} is not")
+    return dtype
+
+
+def as_shape(shape: int | Sequence[int], itemsize: int) -> tuple[int, ...]:
+    if isinstance(shape, str | bytes) or not (
+        hasattr(shape, "__index__") or hasattr(shape, "__iter__")
+    ):
+        raise TypeError(f"a shape is an integer or a sequence of them, not {shape!r}")
+    given: Any = shape
+    many = hasattr(given, "__iter__") and getattr(given, "ndim", None) != 0
+    extents = tuple(
+        as_count(each, "each extent of a shape") for each in (given if many else [given])
+    )
+    if len(extents) > _MOST_AXES:
+        raise ValueError(f"a shape has at most {_MOST_AXES} axes, not {len(extents)}")
+    if math.prod(filter(None, extents)) * itemsize > MAX_BLOCK_BYTES:
+        raise ValueError(f"shape {extents} is over the limit of {format_size(MAX_BLOCK_BYTES)}")
+    return extents
+
+
+def as_pattern(value: Any, dtype: Dtype) -> bytes:
+    """Return the bytes of one element."""
+    import numpy as np
+
+    given = np.asarray(value)
+    if given.ndim or given.dtype.kind in "OUSMm":
+        raise TypeError(f"fill() takes one number that fits in {dtype}, not {value!r}")
+    if given.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"{value!r} is complex, and {dtype} is not")
+    with np.errstate(all="ignore"):
+        element = given.astype(dtype)
+    if dtype.kind in "biu" and element.item() != given.item():
+        raise ValueError(f"{value!r} cannot be stored in {dtype}")
+    return element.tobytes()
+
+
+class Source(NamedTuple):
+    """An array's elements, in C order and the machine's byte order."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: Dtype
+    on_device: bool
+    stream: object  # that its producer uses, or None
+    array: object  # keeps the memory alive
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def as_source(array: Any, device: Device, dtype: Dtype | None = None) -> Source:
+    """Find an array's bytes, copying only if need be. ``dtype`` is for lists and Python numbers."""
+    if isinstance(array, Source):
+        return array
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and isinstance(array, torch.Tensor):
+        return _from_torch(torch, array, device)
+    if cupy and isinstance(array, cupy.ndarray):
+        if array.device.id != device.ordinal or not array.dtype.isnative:
+            return _from_host(array.get(), None)
+        with array.device:
+            dense = array if array.flags.c_contiguous else cupy.ascontiguousarray(array)
+            stream = cupy.cuda.get_current_stream()
+        return Source(dense.data.ptr, array.shape, as_dtype(array.dtype), True, stream, dense)
+    if hasattr(array, "__cuda_array_interface__"):
+        return _from_interface(array, device)
+    return _from_host(array, dtype)
+
+
+def _from_torch(torch: Any, tensor: Any, device: Device) -> Source:
+    if tensor.layout != torch.strided or tensor.is_meta:
+        raise TypeError("only a dense tensor that has data can be stored")
+    dtype = as_dtype(tensor.dtype)
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    if dense.is_cuda and dense.device.index == device.ordinal:
+        stream = torch.cuda.current_stream(dense.device)
+        return Source(dense.data_ptr(), tuple(dense.shape), dtype, True, stream, dense)
+    dense = dense.cpu()
+    return Source(dense.data_ptr(), tuple(dense.shape), dtype, False, None, dense)
+
+
+def _from_interface(array: Any, device: Device) -> Source:
+    interface = array.__cuda_array_interface__
+    shape, dtype = tuple(interface["shape"]), as_dtype(interface["typestr"])
+    dense = tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+    if device.ordinal is None or tuple(interface.get("strides") or dense) != dense:
+        raise TypeError(
+            f"a {type(array).__name__} in GPU memory must be C-contiguous and go to a GPU arena; "
+            "cupy.asarray() lifts both limits"
+        )
+    return Source(interface["data"][0], shape, dtype, True, interface.get("stream") or 1, array)
+
+
+def _from_host(array: Any, dtype: Dtype | None) -> Source:
+    import numpy as np
+
+    if isinstance(array, bytes):
+        array = memoryview(array)
+    plain = type(array) in (list, tuple, range, bool, int, float, complex)
+    found = np.asarray(array)
+    native = as_dtype(found.dtype if found.dtype.isnative else found.dtype.newbyteorder("="))
+    if plain and dtype is not None:
+        with np.errstate(all="ignore"):
+            lossy = dtype.kind in "biu" and not np.array_equal(found.real.astype(dtype), found)
+        if lossy or (native.kind == "c" and dtype.kind != "c"):
+            raise TypeError(f"those values cannot be stored in {dtype}")
+        native = dtype
+    dense = np.asarray(found, native, order="C")
+    return Source(dense.ctypes.data, dense.shape, native, False, None, dense)
+
+
+def address_of(array: Any) -> int:
+    """Return the address of the first element of a NumPy, CuPy or PyTorch array."""
+    if hasattr(array, "data_ptr"):
+        return int(array.data_ptr())
+    for name in ("__array_interface__", "__cuda_array_interface__"):
+        if hasattr(array, name):
+            return int(getattr(array, name)["data"][0])
+    raise TypeError(f"expected a storage or an array, not {type(array).__name__}")

@@ -1,0 +1,86 @@
+"""Finds the broker for this process's device when no address is given."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from arena_client.transport.channel import open_link
+from arena_client.transport.forks import gate
+from arena_core.devices import open_device
+from arena_core.errors import BrokerUnavailableError, DeviceError
+from arena_proto import addresses
+
+
+def find_broker(environ: Mapping[str, str], device: str | int | None = None) -> Path:
+    """Return the socket of the broker for ``device``, or for the GPU that this process is on.
+
+    With no broker for any GPU, or no GPU in sight, that is the host's broker.
+    """
+    if device is None and (given := environ.get("ARENA_BROKER_SOCKET")):
+        return addresses.socket_path(given)
+    directories = _directories(environ)
+    running = brokers(environ)
+    if device is not None:
+        uuid = open_device(str(device).removeprefix("cuda:")).uuid
+    elif running.keys() - {"host"}:  # only then is it worth starting CUDA
+        uuid = _own_gpu(environ) or "host"
+    else:
+        uuid = "host"
+    if uuid in running:
+        return running[uuid]
+    others = f"; there are brokers for {', '.join(sorted(running))}" if running else ""
+    wanted = f" for {uuid}" if running or device is not None else ""
+    raise BrokerUnavailableError(
+        f"no broker{wanted} is listening in {' or '.join(map(str, directories))}{others}; start "
+        "one with `arena-broker`, or use spawn()"
+    )
+
+
+def brokers(environ: Mapping[str, str]) -> dict[str, Path]:
+    """Return the sockets of the running brokers, by their device's UUID."""
+    found: dict[str, Path] = {}
+    for directory in _directories(environ):
+        if not directory.is_dir():
+            continue
+        # Any user can make a directory in /tmp. One that the operator chose is theirs to judge.
+        if directory.parent == Path("/tmp") and (reason := addresses.why_unsafe(directory)):
+            raise BrokerUnavailableError(f"not looking for a broker there, because {reason}")
+        for path in sorted((*directory.glob("host.sock"), *directory.glob("GPU-*.sock"))):
+            if path.stem not in found and _listening(path):
+                found[path.stem] = addresses.socket_path(path)
+    return found
+
+
+def _directories(environ: Mapping[str, str]) -> list[Path]:
+    own = addresses.user_directory(environ)
+    return [own] if environ.get("ARENA_BROKER_DIR") else [own, addresses.SYSTEM_DIRECTORY]
+
+
+def _listening(path: Path) -> bool:
+    try:
+        with gate, open_link(path, timeout=1.0):
+            return True
+    except BrokerUnavailableError as error:
+        return isinstance(error.__context__, PermissionError)  # connect() will explain
+
+
+def _own_gpu(environ: Mapping[str, str]) -> str | None:
+    """Return the UUID of the GPU that this process has chosen, or that its local rank implies."""
+    from arena_core.devices.cuda.driver import Driver
+
+    try:
+        driver = Driver()
+        uuids = driver.uuids()
+    except DeviceError:
+        return None
+    if not uuids:
+        return None
+    torch = sys.modules.get("torch")
+    chosen = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
+    if not chosen and int(driver("cuCtxGetCurrent")):
+        chosen = int(driver("cuCtxGetDevice"))
+    # GPU 0 is also what a process is on before it has chosen, so the rank goes before it.
+    rank = environ.get("LOCAL_RANK", "")
+    return uuids[chosen or (int(rank) % len(uuids) if rank.isdecimal() else 0)]

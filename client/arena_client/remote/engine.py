@@ -1,0 +1,183 @@
+"""The broker's engine, as an Arena sees it."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from arena_client.remote.heap import RemoteHeap
+from arena_client.transport.session import Session
+from arena_core.access import Access, Extent
+from arena_core.devices.base import Device
+from arena_core.engine import TOP_HOLDERS, await_streams
+from arena_core.errors import ArenaError, CaptureError, OutOfMemoryError
+from arena_core.policy import Policy
+from arena_core.records import BlockInfo, Corruption
+from arena_core.sizes import format_size
+from arena_proto import arena_pb2 as pb
+from arena_proto import limits
+
+T = TypeVar("T")
+
+
+def _message(extent: Extent) -> pb.Extent:
+    return pb.Extent(block_id=extent.block, offset=extent.offset, length=extent.nbytes)
+
+
+class RemoteAccess(Access):
+    """Waits for this process's work, then has the broker move the bytes.
+
+    During a capture, a fill or a copy belongs in the graph, so it is queued here instead.
+    """
+
+    def __init__(self, heap: RemoteHeap, device: Device, session: Session) -> None:
+        super().__init__(heap, device)
+        self._heap = heap
+        self._session = session
+
+    def read(self, extent: Extent, host: int) -> None:
+        def receive(chunks: Iterable[pb.ReadResponse]) -> None:
+            done = 0
+            for chunk in chunks:
+                data = chunk.data
+                if done + len(data) > extent.nbytes:
+                    raise ArenaError("the broker sent more than was asked for")
+                ctypes.memmove(host + done, data, len(data))
+                done += len(data)
+
+        if extent.nbytes:
+            self.settle(extent.block)
+            request = pb.ReadRequest(source=_message(extent))
+            self._heap.call("Read", request, nbytes=extent.nbytes, consume=receive)
+
+    def write(self, extent: Extent, host: int) -> None:
+        def chunks(request: pb.WriteRequest) -> Iterator[pb.WriteRequest]:
+            for done in range(0, max(extent.nbytes, 1), limits.CHUNK_BYTES):
+                length = min(limits.CHUNK_BYTES, extent.nbytes - done)
+                with reading:
+                    if not sending:  # the caller's array may be gone
+                        return
+                    request.data = ctypes.string_at(host + done, length) if length else b""
+                yield request
+                request = pb.WriteRequest()
+
+        self.settle(extent.block)
+        reading = threading.Lock()  # gRPC takes the chunks on a thread that can outlast the call
+        first, sending = pb.WriteRequest(token=self._session.token, target=_message(extent)), True
+        try:
+            with self._heap.calling(first.deferred):
+                self._session.call("Write", chunks(first), nbytes=extent.nbytes)
+        finally:
+            with reading:
+                sending = False
+
+    def fill(self, extent: Extent, pattern: bytes, *, fresh: bool = False) -> None:
+        if self._in_capture(extent):
+            super().fill(extent, pattern, fresh=fresh)
+            return
+        if not fresh:
+            self.settle(extent.block)
+        request = pb.FillRequest(target=_message(extent), pattern=pattern)
+        self._heap.call("Fill", request, nbytes=extent.nbytes)
+
+    def copy(self, target: Extent, source: Extent) -> None:
+        if self._in_capture(target) or self._in_capture(source):
+            super().copy(target, source)
+            return
+        self.settle(target.block, source.block)
+        request = pb.CopyRequest(target=_message(target), source=_message(source))
+        self._heap.call("Copy", request, nbytes=target.nbytes)
+
+    def _in_capture(self, extent: Extent) -> bool:
+        return any(map(self._heap.capturing, self._heap.streams_of(extent.block)))
+
+
+class RemoteEngine:
+    def __init__(
+        self,
+        session: Session,
+        device: Device,
+        policy: Policy,
+        name_holder: Callable[[BlockInfo], str],
+        wake: Callable[[], None],
+    ) -> None:
+        self.device = device
+        self.policy = policy
+        self.stream = device.new_stream()
+        self.heap = RemoteHeap(session, device, wake)
+        self.access = RemoteAccess(self.heap, device, session)
+        self._session = session
+        self._name_holder = name_holder
+        self._last_streams: list[int] = []
+
+    def alloc(self, size: int, stream: int, scope: int, site: int, flags: int) -> tuple[int, int]:
+        return self._persisting(size, lambda: self.heap.alloc(size, stream, scope, site, flags))
+
+    def reserve(self, size: int) -> None:
+        def ask() -> None:
+            self.heap.call("Reserve", pb.ReserveRequest(size=size), nbytes=size, waits=True)
+
+        self._persisting(size, ask)
+
+    def _persisting(self, size: int, attempt: Callable[[], T]) -> T:
+        """Try once more after handing back all that only this side can."""
+        try:
+            return attempt()
+        except OutOfMemoryError:
+            if size > self._session.terms.quota:
+                raise
+        gc.collect()
+        self.heap.drain()
+        self.trim(spare_reserved=True)
+        try:
+            return attempt()
+        except OutOfMemoryError as refusal:
+            if self.policy.debug and refusal.over_quota:
+                self._name_sites(refusal)
+            raise
+
+    def _name_sites(self, refusal: OutOfMemoryError) -> None:
+        """Replace the holders with call sites, which the broker knows only by number."""
+        sites: Counter[str] = Counter()
+        for block in self.heap.live_blocks():
+            sites[self._name_holder(block)] += block.size
+        refusal.holders = tuple(sites.most_common(TOP_HOLDERS))
+        listed = ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in refusal.holders)
+        refusal.args = (f"{refusal}. By call site: {listed}",)
+
+    def trim(self, enough: int = 0, *, spare_reserved: bool = False) -> int:
+        if any(map(self.heap.capturing, self.heap.known_streams())):
+            return 0
+        request = pb.TrimRequest(enough=enough, spare_reserved=spare_reserved)
+        trimmed: int = self.heap.call("Trim", request).trimmed_bytes
+        return trimmed
+
+    def check(self, site: int) -> None:
+        if self.heap.capturing(self.stream.handle):
+            raise CaptureError("memory cannot be checked during a capture")
+        self.device.synchronize(None)
+        self.heap.call("Check", pb.CheckRequest(site=site), nbytes=self._session.terms.quota)
+
+    def corruptions(self) -> list[Corruption]:
+        found, self.heap.corruptions = self.heap.corruptions, []
+        return found
+
+    def raise_deferred(self) -> None:
+        """The broker's replies have carried its errors already."""
+
+    def mapped(self) -> list[int]:
+        return list(self.heap.mirror.space.mappings)
+
+    def close(self, site: int = 0) -> None:
+        await_streams(self.device, [self.stream.handle, *self.heap.known_streams()])
+        with self.heap.turn:
+            self._last_streams = self.heap.known_streams()
+            self.heap.mirror.unmap_except(self.heap.close(site, self.heap.step))
+
+    def finish(self) -> None:
+        await_streams(self.device, self._last_streams)
+        self.heap.mirror.unmap_except([])

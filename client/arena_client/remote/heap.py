@@ -1,0 +1,266 @@
+"""The broker's heap, as an Arena sees it.
+
+The broker cannot see this process's streams, so nothing is handed back to it while one of them
+may still use it: a call that reclaims drains them first, and a free waits in the outbox.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from arena_client.remote.mirror import Mirror
+from arena_client.remote.outbox import Outbox, Release
+from arena_client.shadow import Entry, Shadow
+from arena_client.transport.session import Session
+from arena_client.transport.status import NoAnswerError
+from arena_core._native import COUNTERS, PERSISTENT
+from arena_core.devices.base import Device
+from arena_core.errors import ArenaError, BrokerUnavailableError, CaptureError
+from arena_core.records import BlockInfo, Corruption, Leak
+from arena_proto import arena_pb2 as pb
+
+
+class RemoteHeap(Shadow):
+    def __init__(self, session: Session, device: Device, wake: Callable[[], None]) -> None:
+        super().__init__(session, device, wake)
+        self.mirror = Mirror(session, device)
+        self.corruptions: list[Corruption] = []
+        self.step = 0
+        # One call at a time, so that replies are applied in the order in which they were made.
+        self.turn = threading.RLock()
+        self._calling = False
+        self._outbox = Outbox(self.entries)
+        self._scopes: dict[int, tuple[str, int, bool]] = {}  # name, depth, whether it is a step
+        self._declared_capture = False
+        self._skipped: list[int] = []
+
+    # Calls.
+
+    @contextlib.contextmanager
+    def calling(self, deferred: pb.Deferred) -> Iterator[None]:
+        """Take the turn, and fill a request's ``deferred``."""
+        with self.turn:
+            if self._session.lost:
+                raise BrokerUnavailableError(self._session.lost)
+            if not self.usable:
+                raise ArenaError("the arena is closed")
+            outer, self._calling = self._calling, True
+            try:
+                for _ in range(self._outbox.surplus_batches):
+                    surplus = pb.GetStatsRequest()
+                    self._outbox.take(surplus.deferred, self._done)
+                    self._session.call("GetStats", surplus)
+                self._outbox.take(deferred, self._done)
+                yield
+            except (NoAnswerError, KeyboardInterrupt) as error:
+                # The call may have reclaimed blocks, and there is no telling which.
+                cause = error if isinstance(error, NoAnswerError) else "a call was interrupted"
+                self._session.lost = self._session.lost or f"this rpc arena is lost: {cause}"
+                self._wake()
+                raise
+            finally:
+                self._calling = outer
+
+    def call(self, method: str, request: Any, **options: Any) -> Any:
+        with self.calling(request.deferred):
+            reply = self._session.call(method, request, **options)
+            if hasattr(reply, "effects") and reply.HasField("effects"):
+                self.corruptions += map(self.mirror.corruption, reply.effects.corruptions)
+                try:
+                    self.mirror.apply(reply.effects.layout)
+                except (ArenaError, OSError) as error:
+                    raise NoAnswerError(f"a new segment could not be mapped: {error}") from error
+            return reply
+
+    def _done(self, streams: tuple[int, ...]) -> bool:
+        if self._declared_capture and self._device.ordinal is not None:
+            return len(streams) <= 1  # one stream orders its own reuse, and nothing is filled
+        try:
+            return not any(map(self._device.capturing, streams)) and all(
+                map(self._device.idle, streams)
+            )
+        except ArenaError:
+            return False
+
+    def drain(self) -> None:
+        """Wait for this process's work on the arena. Never called with the turn held."""
+        if self._declared_capture and self._device.ordinal is not None:
+            return
+        streams = self.known_streams()
+        if any(map(self._device.capturing, streams)):
+            raise CaptureError("in rpc mode, a capture must be declared with arena.capture()")
+        self._device.synchronize(streams, check=False)
+
+    def known_streams(self) -> list[int]:
+        waiting = {stream for each in self._outbox.releases.copy() for stream in each.streams}
+        return list(waiting.union(super().known_streams()))
+
+    def _reclaim(self, method: str, request: Any, fate: str, **more: str | int) -> list[int]:
+        self.drain()
+        with self.turn:
+            reply = self.call(method, request, nbytes=self._reserved_bytes())
+            for block in reply.effects.dead:
+                self.end(block, fate, request.site, self.step, **more)
+            self.step = getattr(reply, "step", self.step)
+        return list(reply.effects.dead)
+
+    def _reserved_bytes(self) -> int:
+        poisoned = self._session.terms.poison != pb.POISON_OFF
+        return sum(each.size for each in self.mirror.space.mappings.values()) if poisoned else 0
+
+    # Blocks.
+
+    def alloc(self, size: int, stream: int, scope: int, site: int, flags: int) -> tuple[int, int]:
+        persistent = bool(flags & PERSISTENT)
+        request = pb.AllocRequest(sizes=[size], scope_id=scope, persistent=persistent, site=site)
+        with self.turn:
+            reply = self.call("Alloc", request, nbytes=size, waits=True)
+            block, address = reply.block_ids[0], self.mirror.local(reply.addresses[0])
+            info = BlockInfo(
+                block, address, size, persistent=persistent, born_step=self.step, born_site=site
+            )
+            self.entries[block] = Entry(info, [stream])
+        return block, address
+
+    def free(self, block: int, site: int) -> None:
+        if not self.usable:
+            return
+        entry = self.entries[block]
+        self._outbox.releases.append(Release(block, False, site, tuple(entry.streams)))
+        if not entry.info.pins:
+            self.end(block, "freed", site, self.step)
+        # It may not wait or raise, so it is sent now only if nothing stands in the way.
+        if self.turn.acquire(blocking=False):
+            try:
+                if not self._calling and self._done(tuple(entry.streams)):
+                    self.call("Free", pb.FreeRequest(), nbytes=entry.info.size)
+            except ArenaError:
+                pass
+            finally:
+                self.turn.release()
+
+    def drop(self, block: int, site: int) -> None:
+        if self.alive(block):
+            streams = tuple(self.entries[block].streams)
+            self._outbox.releases.append(Release(block, True, site, streams))
+        self.disown(block)
+
+    def add_view(self, block: int, site: int) -> bool:
+        if not self.usable:
+            return False
+        with self.turn:  # a reclaim in flight must not overtake the news of this view
+            if added := super().add_view(block, site):
+                self._note_views(block)
+        return added
+
+    def drop_view(self, block: int) -> None:
+        super().drop_view(block)
+        self._note_views(block)
+
+    def _note_views(self, block: int) -> None:
+        if self.usable:
+            self._outbox.views_changed.add(block)
+
+    def _count_pins(self, block: int, change: int) -> None:
+        entry = self.entries[block]
+        entry.info = entry.info._replace(pins=entry.info.pins + change)
+
+    def pin(self, block: int) -> None:
+        with self.turn:
+            self.call("Pin", pb.PinRequest(block_id=block))
+            self._count_pins(block, 1)
+
+    def unpin(self, block: int, site: int) -> None:
+        self._reclaim("Unpin", pb.UnpinRequest(block_id=block, site=site), "freed")
+        with self.turn:
+            self._count_pins(block, -1)
+
+    def persist(self, block: int) -> None:
+        self.call("Persist", pb.PersistRequest(block_id=block))
+
+    # Scopes, steps and captures.
+
+    def enter_scope(self, parent: int, name: str, step: bool, reclaim: bool) -> int:
+        request = pb.EnterScopeRequest(parent_id=parent, name=name, step=step)
+        scope: int = self.call("EnterScope", request).scope_id
+        self._scopes[scope] = name, self._scopes[parent][1] + 1 if parent else 0, step
+        return scope
+
+    def keep(self, scope: int, block: int) -> None:
+        self.live(block)
+        self._outbox.keeps.append((scope, block))
+
+    def exit_scope(self, scope: int, failed: bool, site: int, list_dead: bool) -> list[int]:
+        name, depth, step = self._scopes[scope]
+        request = pb.ExitScopeRequest(scope_id=scope, failed=failed, site=site)
+        fate = "step" if step else "scope"
+        dead = self._reclaim("ExitScope", request, fate, scope=name, depth=depth)
+        del self._scopes[scope]
+        return dead
+
+    def reset(self, site: int, list_dead: bool) -> list[int]:
+        return self._reclaim("Reset", pb.ResetRequest(site=site), "reset")
+
+    def mark_step_boundary(self) -> None:
+        self.call("MarkStepBoundary", pb.MarkStepBoundaryRequest())
+
+    def begin_capture(self) -> int:
+        with contextlib.suppress(CaptureError):  # the framework has begun, and has drained
+            self.drain()
+        capture: int = self.call("BeginCapture", pb.BeginCaptureRequest()).capture_id
+        self._declared_capture = True
+        return capture
+
+    def end_capture(self) -> None:
+        reply = self.call("EndCapture", pb.EndCaptureRequest())
+        self._declared_capture = False
+        if reply.skipped_fills:
+            self._skipped.append(reply.skipped_fills)
+
+    def release_capture(self, capture: int) -> None:
+        self.drain()
+        self.call("ReleaseCapture", pb.ReleaseCaptureRequest(capture_id=capture))
+
+    def capturing(self, stream: int) -> bool:
+        return self._declared_capture or super().capturing(stream)
+
+    def collect(self) -> None:
+        """The broker has done that by the time it replies."""
+
+    def take_skipped(self) -> list[int]:
+        skipped, self._skipped = self._skipped, []
+        return skipped
+
+    # Questions.
+
+    def leaks(self) -> list[Leak]:
+        found = self.call("Inspect", pb.InspectRequest()).leaks
+        return [Leak(each.site, each.nbytes, each.steps, each.bytes_per_step) for each in found]
+
+    def blocks_at(self, address: int) -> list[BlockInfo]:
+        with self.turn:
+            return self._blocks(pb.InspectRequest(address=self.mirror.remote(address)))
+
+    def live_blocks(self) -> list[BlockInfo]:
+        return self._blocks(pb.InspectRequest(live_blocks=True))
+
+    def _blocks(self, request: pb.InspectRequest) -> list[BlockInfo]:
+        with self.turn:
+            blocks = list(map(self.mirror.block, self.call("Inspect", request).blocks))
+        # Only this side knows where a view was made.
+        return [
+            block._replace(viewed=own.info.viewed, view_site=own.info.view_site)
+            if (own := self.entries.get(block.id))
+            else block
+            for block in blocks
+        ]
+
+    def counters(self) -> dict[str, int]:
+        stats = self.call("GetStats", pb.GetStatsRequest()).stats
+        return {name: int(getattr(stats, name)) for name in COUNTERS}
+
+    def reset_peaks(self) -> None:
+        self.call("Inspect", pb.InspectRequest(reset_peaks=True))

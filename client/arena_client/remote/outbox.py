@@ -1,0 +1,59 @@
+"""What an rpc client saves up for its next call."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from arena_client.shadow import Entry
+from arena_proto import arena_pb2 as pb
+from arena_proto import limits
+
+
+class Release(NamedTuple):
+    block: int
+    dropped: bool
+    site: int
+    streams: tuple[int, ...]
+
+
+class Outbox:
+    """Anything may add to the queues at any time. Only the thread that is calling takes."""
+
+    def __init__(self, entries: dict[int, Entry]) -> None:
+        self.releases: deque[Release] = deque()
+        self.keeps: deque[tuple[int, int]] = deque()
+        self.views_changed: set[int] = set()
+        self._entries = entries
+        self._reported_viewed: set[int] = set()
+
+    @property
+    def surplus_batches(self) -> int:
+        return max(len(self.releases), len(self.keeps), len(self.views_changed)) // limits.BATCH
+
+    def take(self, into: pb.Deferred, done: Callable[[tuple[int, ...]], bool]) -> None:
+        """Move up to one batch into a request. A release waits until its streams are ``done``."""
+        for _ in range(min(len(self.views_changed), limits.BATCH)):
+            block = self.views_changed.pop()
+            entry = self._entries.get(block)
+            viewed = bool(entry and entry.views)
+            if viewed and block not in self._reported_viewed:
+                self._reported_viewed.add(block)
+                into.viewed.append(block)
+            elif not viewed and block in self._reported_viewed:
+                self._reported_viewed.remove(block)
+                into.unviewed.append(block)
+        for _ in range(min(len(self.keeps), limits.BATCH)):
+            scope, block = self.keeps.popleft()
+            into.keeps.add(scope_id=scope, block_id=block)
+        known_done = functools.cache(done) if self.releases else done
+        for _ in range(min(len(self.releases), limits.BATCH)):
+            release = self.releases.popleft()
+            if known_done(release.streams):
+                into.releases.add(
+                    block_id=release.block, dropped=release.dropped, site=release.site
+                )
+            else:
+                self.releases.append(release)

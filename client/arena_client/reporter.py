@@ -1,0 +1,96 @@
+"""Turns the heap's records into findings that name the user's lines."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import site
+import sysconfig
+
+from arena_core._native import Sites
+from arena_core.engine import holder_by_lifetime
+from arena_core.errors import CorruptionError
+from arena_core.findings import Finding, Frame, Place
+from arena_core.records import BlockInfo, Corruption, Leak
+from arena_core.sizes import format_size
+
+_OWN_PACKAGES = ("arena_client", "arena_core", "arena_cli")
+_MOST_FINDINGS = 1000
+_MOST_SHOWN = 5
+
+
+def _new_sites() -> Sites:
+    specs = filter(None, map(importlib.util.find_spec, _OWN_PACKAGES))
+    own = [os.path.dirname(spec.origin) + os.sep for spec in specs if spec.origin]
+    paths = sysconfig.get_paths()
+    folders = [paths["stdlib"], paths["purelib"], paths["platlib"], *site.getsitepackages()]
+    libraries = [folder + os.sep for folder in (*folders, site.getusersitepackages())]
+    return Sites(own, [*libraries, "<frozen ", "<__array_function__"])
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self.sites = _new_sites()
+        self.found: list[Finding] = []  # in debug mode: the first thousand, without repeats
+        self._unraised: list[Finding] = []
+
+    def place(self, site_number: int) -> Place:
+        return tuple(Frame(*frame) for frame in self.sites.frames(site_number))
+
+    def name_holder(self, block: BlockInfo) -> str:
+        place = self.place(block.born_site)
+        return str(place[0]) if place else holder_by_lifetime(block)
+
+    def _about(
+        self, kind: str, summary: str, block: BlockInfo, used: int, offset: int | None = None
+    ) -> Finding:
+        sites = (block.born_site, block.view_site, block.died_site, used)
+        return Finding(kind, summary, block.size, offset, *map(self.place, sites))
+
+    def use_after_free(self, block: BlockInfo, use: str, site_number: int) -> Finding:
+        summary = f"{use}, which was reclaimed by {block.cause}"
+        return self._about("use-after-free", summary, block, site_number)
+
+    def corruption(self, found: Corruption) -> Finding:
+        block = found.block
+        if not block:
+            summary = f"free memory at {found.address:#x} was written to"
+            return Finding("stale-write", summary, used=self.place(found.site))
+        offset, which = found.address - block.address, f"a block of {block.size} bytes"
+        if not found.overrun:
+            summary = (
+                f"{which} was written at offset {offset} after it was reclaimed by {block.cause}"
+            )
+            return self._about("stale-write", summary, block, found.site, offset)
+        side = "before its start" if offset < 0 else "past its end"
+        summary = f"{which} was written {side}, at offset {offset}"
+        if block.fate != "live":
+            summary += f"; it was reclaimed by {block.cause}"
+        return self._about("overrun", summary, block, found.site, offset)
+
+    def leak(self, found: Leak) -> Finding:
+        summary = (
+            f"one call site holds {format_size(found.nbytes)}, and has grown by "
+            f"{format_size(found.bytes_per_step)} a step for {found.steps} steps"
+        )
+        return Finding("leak", summary, found.nbytes, allocated=self.place(found.site))
+
+    def note(self, finding: Finding) -> None:
+        if len(self.found) < _MOST_FINDINGS and finding not in self.found:
+            self.found.append(finding)
+
+    def add(self, corruptions: list[Corruption]) -> None:
+        """Keep corruptions until there is somewhere to raise them."""
+        for finding in map(self.corruption, corruptions):
+            self.note(finding)
+            if len(self._unraised) < _MOST_FINDINGS:
+                self._unraised.append(finding)
+
+    def raise_unraised(self) -> None:
+        if not self._unraised:
+            return
+        findings, self._unraised = self._unraised, []
+        lines = [str(each) for each in findings[:_MOST_SHOWN]]
+        if len(findings) > _MOST_SHOWN:
+            lines.append(f"and {len(findings) - _MOST_SHOWN} more")
+        raise CorruptionError("\n".join(lines), findings)

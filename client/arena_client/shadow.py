@@ -1,0 +1,117 @@
+"""The client's record of blocks that no heap of its own keeps: the broker's, and attached ones."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from arena_client.transport.session import Session
+from arena_core.devices.base import Device
+from arena_core.errors import UseAfterFreeError
+from arena_core.records import BlockInfo
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    info: BlockInfo
+    streams: list[int]
+    views: int = 0
+    owned: bool = True  # a storage refers to it
+
+
+class Shadow:
+    """Any method may be entered from a finalizer, even in the middle of another."""
+
+    def __init__(self, session: Session, device: Device, wake: Callable[[], None]) -> None:
+        """``wake`` is called when the memory may no longer be needed."""
+        self.entries: dict[int, Entry] = {}
+        self._session = session
+        self._device = device
+        self._wake = wake
+        self._closed = False
+        self._views = 0
+        self._counting = threading.RLock()
+
+    @property
+    def usable(self) -> bool:
+        return not (self._closed or self._session.inherited)
+
+    def holders(self) -> int:
+        return self._views
+
+    def alive(self, block: int) -> bool:
+        entry = self.entries.get(block)
+        valid = self.usable and not self._session.lost
+        return valid and entry is not None and entry.info.fate == "live"
+
+    def live(self, block: int) -> Entry:
+        if not self.alive(block):
+            raise UseAfterFreeError("the block has been reclaimed")
+        return self.entries[block]
+
+    def info(self, block: int) -> BlockInfo | None:
+        entry = self.entries.get(block)
+        return entry.info._replace(views=entry.views) if entry else None
+
+    def end(self, block: int, fate: str, site: int, step: int, **more: str | int) -> None:
+        entry = self.entries.get(block)
+        if entry and entry.info.fate == "live":
+            entry.info = entry.info._replace(fate=fate, died_site=site, died_step=step, **more)  # type: ignore[arg-type]
+
+    def hold(self, block: int) -> bool:
+        if self._session.inherited:
+            return False
+        with self._counting:
+            if alive := self.alive(block):
+                self.entries[block].views += 1
+                self._views += 1
+        return alive
+
+    def add_view(self, block: int, site: int) -> bool:
+        if held := self.hold(block):
+            entry = self.entries[block]
+            entry.info = entry.info._replace(viewed=True, view_site=site)
+        return held
+
+    def drop_view(self, block: int) -> None:
+        if self._session.inherited:
+            return
+        with self._counting:
+            entry = self.entries[block]
+            entry.views -= 1
+            self._views -= 1
+        self._forget_if_unused(entry)
+
+    def disown(self, block: int) -> None:
+        entry = self.entries[block]
+        entry.owned = False
+        self._forget_if_unused(entry)
+
+    def _forget_if_unused(self, entry: Entry) -> None:
+        if not (entry.owned or entry.views):
+            self.entries.pop(entry.info.id, None)
+        if self._closed and not self._views:
+            self._wake()
+
+    def record_stream(self, block: int, stream: int) -> None:
+        if stream not in (streams := self.live(block).streams):
+            streams.append(stream)
+
+    def streams_of(self, block: int) -> list[int]:
+        return self.live(block).streams.copy()
+
+    def known_streams(self) -> list[int]:
+        return list({stream for entry in self.entries.copy().values() for stream in entry.streams})
+
+    def capturing(self, stream: int) -> bool:
+        return self._device.capturing(stream)
+
+    def close(self, site: int, step: int) -> list[tuple[int, int]]:
+        """End every block, and return the spans that views still hold."""
+        with self._counting:
+            self._closed = True
+        for block in self.entries.copy():
+            self.end(block, "closed", site, step)
+        viewed = (entry.info for entry in self.entries.copy().values() if entry.views)
+        return [(info.address, info.address + info.size) for info in viewed]

@@ -1,0 +1,1 @@
+"""How a client reaches its broker: gRPC, and the link beside it."""

@@ -1,0 +1,141 @@
+"""One connection to one run of a broker."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import socket
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from arena_client.transport.forks import gate
+from arena_client.transport.status import NoAnswerError, to_exception
+from arena_core.errors import ArenaError, BrokerUnavailableError
+from arena_proto import addresses, arena_pb2_grpc, limits, link_pb2
+
+GRPC_OPTIONS = [
+    ("grpc.use_local_subchannel_pool", 1),  # a forked child must not find its parent's connection
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.default_authority", "localhost"),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+]
+
+
+def open_link(path: Path, timeout: float) -> socket.socket:
+    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    link.settimeout(timeout)
+    try:
+        link.connect(os.fspath(addresses.link_path(path)))
+    except OSError as error:
+        link.close()
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+            raise BrokerUnavailableError(
+                f"no broker is listening at {path}; start one with `arena-broker`, or use spawn()"
+            ) from None
+        raise BrokerUnavailableError(f"cannot reach the broker at {path}: {error}") from None
+    return link
+
+
+class Channel:
+    def __init__(self, path: Path, timeout: float) -> None:
+        self.path = path
+        self.notices: socket.socket | None = None
+        self._fetching = threading.RLock()
+        self._grpc: grpc.Channel | None = None
+        self._closed = False
+        with gate:
+            self._link = open_link(path, timeout)
+            gate.watched.add(self)
+            try:
+                greeting = link_pb2.Greeting.FromString(self._receive()[0])
+                if greeting.refusal:
+                    raise ArenaError(f"the broker refused the connection: {greeting.refusal}")
+            except BaseException:
+                self._link.close()
+                raise
+            self.ticket, self.boot_id = greeting.ticket, greeting.boot_id
+            self._grpc = grpc.insecure_channel(addresses.grpc_target(path), GRPC_OPTIONS)
+            self._stub = arena_pb2_grpc.ArenaServiceStub(self._grpc)  # type: ignore[no-untyped-call]
+
+    def call(
+        self,
+        method: str,
+        request: object,
+        timeout: float,
+        consume: Callable[[Any], Any] | None = None,
+    ) -> Any:
+        """Make a call. ``consume`` reads a streamed reply."""
+        with gate:
+            try:
+                reply = getattr(self._stub, method)(request, timeout=timeout)
+                try:
+                    return consume(reply) if consume else reply
+                finally:
+                    if consume:
+                        reply.cancel()
+            except grpc.RpcError as failure:
+                error = to_exception(failure, self.path)
+            except ValueError:
+                if not self._closed:
+                    raise
+                error = NoAnswerError(f"the broker at {self.path} has gone away")
+        raise error  # out here, so that it keeps no gRPC object alive for a fork to copy
+
+    def fetch(self, request: link_pb2.Fetch) -> list[int]:
+        """Return descriptors. The caller holds the fork gate until it has closed or kept them."""
+        with self._fetching:
+            try:
+                self._link.send(request.SerializeToString())
+            except OSError:
+                raise NoAnswerError(f"the broker at {self.path} has gone away") from None
+            while True:
+                packet, fds = self._receive()
+                answer = link_pb2.Fetched.FromString(packet)
+                if answer.request == request:
+                    break
+                for late in fds:
+                    os.close(late)
+        if answer.error:
+            raise BrokerUnavailableError(answer.error)
+        if not fds:
+            raise ArenaError("this process has no file descriptors left to receive a segment")
+        return fds
+
+    def _receive(self) -> tuple[bytes, list[int]]:
+        try:
+            packet, fds, _, _ = socket.recv_fds(self._link, limits.PACKET_BYTES, 3)
+        except TimeoutError:
+            raise NoAnswerError(f"the broker at {self.path} did not answer in time") from None
+        except OSError:
+            packet, fds = b"", []
+        if not packet:
+            raise NoAnswerError(f"the broker at {self.path} has gone away")
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return packet, fds
+
+    def close(self) -> None:
+        self._closed = True
+        with gate:
+            if self._grpc:
+                self._grpc.close()
+            with contextlib.suppress(OSError):
+                self._link.shutdown(socket.SHUT_RDWR)
+            with self._fetching:
+                self._close_sockets()
+
+    def disown(self) -> None:
+        # Closing or collecting an inherited channel hangs the child, so it is never collected.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        self._close_sockets()
+
+    def _close_sockets(self) -> None:
+        self._link.close()
+        if self.notices:
+            self.notices.close()
