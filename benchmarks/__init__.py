@@ -1,0 +1,1 @@
+"""Benchmarks. ``python -m benchmarks`` needs no GPU; ``python -m benchmarks.gpu`` needs one."""
