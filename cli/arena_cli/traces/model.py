@@ -1,0 +1,122 @@
+"""A trace in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+VERSION = 1
+COLUMNS = ("op", "id", "bytes", "address", "site", "data")  # a plain trace has the first three
+ALIGNMENT = 256
+FREED = -1  # in place of a size
+
+Column = NDArray[np.int64]
+
+
+class TraceError(ValueError):
+    """A file is not a trace that can be read. The message names the line and the cause."""
+
+    def __init__(self, path: str, line: int, cause: str) -> None:
+        super().__init__(f"{path}, line {line}: {cause}")
+        self.line = line
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str
+
+
+Stack = tuple[SourceLine, ...]  # innermost first
+
+
+class RecordedFinding(NamedTuple):
+    time: int
+    kind: str
+    summary: str
+    places: dict[str, Stack]
+
+
+class Growth(NamedTuple):
+    """A segment that joined the arena, or with negative bytes, left it."""
+
+    time: int
+    address: int
+    nbytes: int
+
+
+class Origin(NamedTuple):
+    """The arena that a trace was recorded from."""
+
+    name: str
+    device: str
+    first_step: int
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """Time is the number of allocations and frees so far. Blocks are numbered from 0 by birth.
+
+    Attributes:
+        sizes: For each block, the bytes asked for.
+        born: For each block, the time just before it was allocated.
+        died: For each block, the time just before it was freed, or ``duration`` if it never was.
+        addresses: For each block; all 0 in a plain trace.
+        sites: For each block, a key of ``stacks``, or 0 for none.
+        step_ends: The time of each step row. The first ends set-up.
+        origin: None for a plain trace.
+        complete: False if the recording program did not live to finish it.
+    """
+
+    duration: int
+    sizes: Column
+    born: Column
+    died: Column
+    addresses: Column
+    sites: Column
+    step_ends: list[int]
+    growth: list[Growth]
+    stacks: dict[int, Stack]
+    findings: list[RecordedFinding]
+    origin: Origin | None
+    complete: bool
+
+    @property
+    def block_count(self) -> int:
+        return len(self.sizes)
+
+    @cached_property
+    def footprints(self) -> Column:
+        """Each block's size as live bytes count it."""
+        return -(-self.sizes // ALIGNMENT) * ALIGNMENT
+
+    def live_bytes(self, chosen: NDArray[np.bool_] | slice = slice(None)) -> Column:
+        """Return the bytes that the chosen blocks hold at each time from 0 to ``duration``."""
+        changes = np.zeros(self.duration + 2, np.int64)
+        changes[self.born[chosen] + 1] = self.footprints[chosen]
+        changes[self.died[chosen] + 1] = -self.footprints[chosen]
+        return np.cumsum(changes[:-1])
+
+    @cached_property
+    def peak_live_bytes(self) -> int:
+        return int(self.live_bytes().max())
+
+    def steps(self) -> list[list[tuple[int, int]]]:
+        """Return set-up and then each step, as pairs of a block and its size or ``FREED``.
+
+        Operations after the last step row make one more step.
+        """
+        blocks = np.zeros(self.duration + 1, np.int64)
+        blocks[self.born] = blocks[self.died] = np.arange(self.block_count)
+        sizes = np.full(self.duration, FREED, np.int64)
+        sizes[self.born] = self.sizes
+        operations = list(zip(blocks[:-1].tolist(), sizes.tolist(), strict=True))
+        ends = self.step_ends
+        if not ends or ends[-1] < self.duration:
+            ends = [*ends, self.duration]
+        return [operations[begin:end] for begin, end in zip([0, *ends], ends, strict=False)]

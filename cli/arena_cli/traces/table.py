@@ -1,0 +1,124 @@
+"""Turns a file into rows, however it was compressed, encoded and separated."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from operator import itemgetter
+
+from arena_cli.traces.model import COLUMNS
+
+_DELIMITERS = ",;\t|"
+_MOST_TITLE_LINES = 20
+_LONGEST_LINE = 1 << 20
+_NO_HEADER = "expected the header op,id,bytes"
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # it begins with UTF-16's
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class CutShortError(ValueError):
+    """The compressed data stops in mid-stream."""
+
+
+class Table:
+    """Raises ValueError for what is broken, and ``line`` then says where.
+
+    Attributes:
+        line: Where the latest row began.
+        unterminated: Whether the latest line was the last, and had no line end.
+    """
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self.line = 1
+        self.unterminated = False
+        self.delimiter = ","
+        self._count = 0
+        self._lines = self._read_lines(file)
+        self._names: list[str] = []
+
+    def _read_lines(self, file: io.BufferedReader) -> Iterator[str]:
+        try:
+            binary = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            encoding = _encoding(binary.peek(4)[:4])
+            # A trace is ASCII, so a stray byte is either in an ignored cell or refused later.
+            with io.TextIOWrapper(binary, encoding, errors="replace") as text:
+                while line := text.readline(_LONGEST_LINE):
+                    if len(line) == _LONGEST_LINE:
+                        raise ValueError("the line is too long to be a trace's")
+                    self._count += 1
+                    self.unterminated = line[-1] != "\n"
+                    yield line
+        except EOFError:
+            raise CutShortError("the compressed file is cut short") from None
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"the compressed file is damaged ({error})") from None
+
+    def read_header(self) -> None:
+        """Pass over any title, and learn the delimiter and the order of the columns."""
+        titles = 0
+        for line in self._lines:
+            for delimiter in _DELIMITERS:
+                names = _header_cells(line, delimiter)
+                found = [name for name in COLUMNS[:3] if name in names]
+                if len(found) > 1 or {"alloc", "free"}.intersection(names):
+                    self.line, self.delimiter, self._names = self._count, delimiter, names
+                    return self._check_header(found)
+            titles += bool(line.strip())
+            if titles > _MOST_TITLE_LINES:
+                break
+        raise ValueError(_NO_HEADER if titles else f"the file is empty; {_NO_HEADER}")
+
+    def _check_header(self, found: list[str]) -> None:
+        if len(found) < 2:
+            raise ValueError(f"{_NO_HEADER} before the first row")
+        for name in COLUMNS[:3]:
+            if (count := self._names.count(name)) != 1:
+                fault = "more than one" if count else "no"
+                raise ValueError(f"the header has {fault} {name!r} column; {_NO_HEADER}")
+
+    def rows(self) -> Iterator[tuple[str, ...]]:
+        """Yield each row's cells in the order of ``COLUMNS``, empty where the file has none."""
+        names = self._names
+        width = max(index for index, name in enumerate(names) if name) + 1
+        pick = itemgetter(*(names.index(name) if name in names else width for name in COLUMNS))
+        padding = [""] * (width + 1)
+        self.line = self._count + 1
+        try:
+            for cells in csv.reader(
+                self._lines, delimiter=self.delimiter, skipinitialspace=True, strict=True
+            ):
+                if cells and not cells[0].startswith("#"):
+                    if len(cells) > width and "".join(cells[width:]).strip():
+                        raise ValueError(f"the row has more cells than the header's {width}")
+                    yield pick(cells + padding)
+                self.line = self._count + 1
+        except csv.Error as error:
+            raise ValueError(f"a quoted cell is not closed properly ({error})") from None
+
+
+def _header_cells(line: str, delimiter: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+    return [cell.strip().lower() for cell in cells]
+
+
+def _encoding(start: bytes) -> str:
+    if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        raise ValueError("this is a workbook or a zip archive; save the trace as CSV")
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    if start[1::2] == b"\0\0":
+        return "utf-16-le"
+    return "utf-16-be" if start[::2] == b"\0\0" else "utf-8-sig"
