@@ -54,7 +54,7 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --upgrade pip
 
 $(VENV)/.demo: $(BUILT_FROM) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[demo$(if $(CUDA),$(comma)$(CUDA))]'
+	$(BIN)/pip install --quiet --editable '.[demo$(if $(CUDA),$(comma)$(CUDA))]' $(if $(CUDA),'cupy-$(CUDA)x[ctk]')
 	touch $@
 
 $(VENV)/.test: $(BUILT_FROM) | $(BIN)/pip
