@@ -1,0 +1,272 @@
+"""``arena.explain``: whose memory is this, and whose NaN?"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import textwrap
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from arena_client.census import Array, Census, Tally, take_census
+from arena_client.subjects import Subject, locate
+from arena_core.access import Extent
+from arena_core.errors import ArenaError
+from arena_core.findings import Place, format_place
+from arena_core.records import BlockInfo
+
+if TYPE_CHECKING:
+    from arena_client.arena import Arena
+    from arena_client.owner import Owner
+
+_MOST_RELATED = 3
+_GUARD_BYTES = 256  # how far from a block an address is still counted as beside it
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What ``arena.explain`` found. ``str()`` gives the report. Places need debug mode.
+
+    Attributes:
+        verdict: One of these.
+            ``reclaimed``: its block is dead, whoever has the address now.
+            ``out-of-bounds``: it reaches outside its block.
+            ``uninitialised``: its block is live and holds poison.
+            ``from-poison``: it holds NaNs that were computed from poison.
+            ``computed-nan``: it holds NaNs that are not poison.
+            ``live``: its block is live, and none of the above was seen.
+            ``unknown``: it is in no block that this arena knows of.
+        summary: The same, in a sentence or two.
+        count: How many elements the verdict is about, for the three that concern values.
+        index: The first of those elements.
+        allocated: Where its block was allocated.
+        viewed: Where the block's latest raw view was made.
+        reclaimed: Where the block was reclaimed.
+        asked: Where ``explain`` was called.
+        related: Other blocks that bear on it: an address's new owner, or a NaN's likely sources.
+    """
+
+    verdict: str
+    summary: str
+    count: int = 0
+    index: tuple[int, ...] | None = None
+    allocated: Place = ()
+    viewed: Place = ()
+    reclaimed: Place = ()
+    asked: Place = ()
+    related: tuple[Explanation, ...] = ()
+
+    def _places(self) -> list[str]:
+        names = ("allocated", "viewed", "reclaimed", "asked")
+        return [line for name in names for line in format_place(name, getattr(self, name))]
+
+    def __str__(self) -> str:
+        lines = [f"{self.verdict}: {self.summary}", *self._places()]
+        for other in self.related:
+            lines.append(textwrap.indent("\n".join([other.summary, *other._places()]), "  "))
+        return "\n".join(lines)
+
+
+def explain(arena: Arena, subject: Any) -> Explanation:
+    """Tell the story of a storage, a raw view, a framework's array or an address."""
+    if gone := arena._gone():
+        raise gone
+    told = _Inquiry(arena, locate(subject)).answer()
+    if not arena.debug and told.verdict not in ("live", "unknown"):
+        told = dataclasses.replace(told, summary=f"{told.summary}. Debug mode would name the lines")
+    return dataclasses.replace(told, asked=arena._reporter.place(arena._site()))
+
+
+class _Inquiry:
+    def __init__(self, arena: Arena, subject: Subject) -> None:
+        self._arena = arena
+        self._subject = subject
+        self._word = arena._backend.policy.word
+        self._on_gpu = arena._device.ordinal is not None
+        self._low, self._high = subject.layout.span
+
+    def answer(self) -> Explanation:
+        subject, arena = self._subject, self._arena
+        if subject.storage is not None:
+            owner: Owner = subject.storage._owner
+            if owner._session is not arena._session:
+                return Explanation("unknown", f"{subject.label} belongs to another arena")
+            block = owner._engine.info(subject.block)
+            assert block  # a storage keeps its block's record
+            return self._about(block, owner)
+        if subject.on_gpu not in (None, self._on_gpu):
+            return self._outside()
+        if not (candidates := self._candidates()):
+            return self._beside_a_block() or self._outside()
+        told = self._about(candidates[0], arena)
+        doubts = tuple(
+            self._story("reclaimed", f"it may instead be left over from {_dead(block)}", block)
+            for block in candidates[1 : 1 + _MOST_RELATED]
+            if block.fate != "live" and (block.views or block.framework)
+        )
+        return dataclasses.replace(told, related=doubts or told.related)
+
+    # Which block it is.
+
+    def _candidates(self) -> list[BlockInfo]:
+        """Return the blocks that it could belong to, the likeliest first."""
+        subject, heap = self._subject, self._arena._engine
+        if subject.block and (known := heap.info(subject.block)):
+            return [known]
+        address = subject.base or self._low
+        # Only this process knows which of an rpc arena's dead blocks it still has views of.
+        blocks = {block.id: block for block in self._stale() if _holds(block, address)}
+        with contextlib.suppress(ArenaError):  # a closed rpc arena has no broker to ask
+            blocks = {block.id: block for block in heap.blocks_at(address)} | blocks
+        found = list(blocks.values())
+        if subject.on_gpu is not None:  # an array keeps hold of its block, as an address does not
+            own = [block for block in found if block.framework and block.address == subject.base]
+            found = own or [block for block in found if block.views or block.framework] or found
+        return sorted(found, key=lambda b: (b.fate == "live", b.died_step), reverse=True)
+
+    def _stale(self) -> list[BlockInfo]:
+        return getattr(self._arena._engine, "stale_blocks", list)()
+
+    def _live(self) -> list[BlockInfo]:
+        return self._arena._engine.live_blocks() if self._arena._engine.usable else []
+
+    # What became of it.
+
+    def _story(self, verdict: str, summary: str, block: BlockInfo) -> Explanation:
+        allocated, viewed, reclaimed = map(
+            self._arena._reporter.place, (block.born_site, block.view_site, block.died_site)
+        )
+        return Explanation(verdict, summary, 0, None, allocated, viewed, reclaimed)
+
+    def _about(self, block: BlockInfo, owner: Owner) -> Explanation:
+        if block.fate != "live":
+            return self._reclaimed(block)
+        if self._low < block.address or self._high > block.address + block.size:
+            return self._out_of_bounds(block)
+
+        def read(address: int, out: Array) -> None:
+            offset = address - block.address
+            extent = Extent(block.id, offset, min(out.nbytes, block.size - offset))
+            owner._access.read(extent, out.ctypes.data)
+
+        where = f"{self._subject.label} is {self._part_of(block)}{_alive(block)}"
+        try:
+            if block.framework:  # it may have been used on any stream
+                owner._access.settle(block.id)
+                owner._device.synchronize(None)
+            census = take_census(self._subject.layout, read, self._word, self._on_gpu)
+        except ArenaError as error:
+            return self._story("live", f"{where}. Its contents are unknown: {error}", block)
+        return self._judge(census, self._story("live", where, block))
+
+    def _part_of(self, block: BlockInfo) -> str:
+        offset = self._subject.layout.address - block.address
+        return f"at offset {offset} of " if offset else "in "
+
+    def _reclaimed(self, block: BlockInfo) -> Explanation:
+        summary = f"{self._subject.label} is {self._part_of(block)}{_dead(block)}"
+        heirs = [
+            other
+            for other in self._live()
+            if other.address < self._high and self._low < other.address + other.size
+        ]
+        if heirs:
+            summary += ". Its memory has a new owner, so it shows that one's data"
+        related = tuple(
+            self._story("live", f"the new owner is {_alive(heir)}", heir)
+            for heir in heirs[:_MOST_RELATED]
+        )
+        return dataclasses.replace(self._story("reclaimed", summary, block), related=related)
+
+    def _out_of_bounds(self, block: BlockInfo) -> Explanation:
+        before, after = block.address - self._low, self._high - block.address - block.size
+        reach = f"{before} before the start" if before > 0 else f"{after} past the end"
+        summary = f"{self._subject.label} reaches byte {reach} of {_alive(block)}"
+        return self._story("out-of-bounds", summary, block)
+
+    def _beside_a_block(self) -> Explanation | None:
+        def distance(block: BlockInfo) -> int:
+            return max(block.address - self._low, self._low - block.address - block.size + 1)
+
+        if self._subject.readable is not None or not self._subject.layout.size:
+            return None
+        nearest = min((block for block in self._live() if block.size), key=distance, default=None)
+        beside = nearest and distance(nearest) <= _GUARD_BYTES
+        return self._out_of_bounds(nearest) if nearest and beside else None
+
+    def _outside(self) -> Explanation:
+        subject = self._subject
+        plain = Explanation("unknown", f"{subject.label} is in no block of this arena")
+        if subject.readable is None:
+            return plain
+
+        def read(address: int, out: Array) -> None:
+            start = max(address, self._low)
+            nbytes = min(address + out.nbytes, self._high) - start
+            out[:] = 0  # what lies beside it is not an arena's padding
+            ctypes.memmove(out.ctypes.data + start - address, start, nbytes)
+
+        census = take_census(subject.layout, read, self._word, on_gpu=False)
+        # Poison can only have been carried here.
+        firsts = [tally.first for tally in census[:2] if tally.first is not None]
+        carried = Tally(census.poison.total + census.derived.total, min(firsts, default=None))
+        return self._judge(Census(Tally(), carried, census.other_nans), plain)
+
+    # What it holds.
+
+    def _judge(self, census: Census, plain: Explanation) -> Explanation:
+        if census.poison.total:
+            verdict, tally = "uninitialised", census.poison
+            news = "poison: never written, or else copied or computed from poison"
+        elif census.derived.total:
+            verdict, tally = "from-poison", census.derived
+            news = "NaN with the bits of poison: computed from reclaimed or unwritten memory"
+        elif census.other_nans.total:
+            verdict, tally = "computed-nan", census.other_nans
+            news = "NaN but not poison: the program computed that"
+            if not self._word:
+                news = "NaN: computed, or else left by an earlier owner, since poison is off"
+            elif self._on_gpu:
+                news += ", perhaps from poison, whose bits a GPU's arithmetic does not keep"
+        else:
+            return plain
+        size = self._subject.layout.size
+        subject = "It is" if tally.first == () else f"{tally.total} of {size} elements"
+        if tally.first:
+            at = ", ".join(map(str, tally.first))
+            subject += f", at [{at}], is" if tally.total == 1 else f", from [{at}], are"
+        suspicious = verdict != "computed-nan" or self._on_gpu or not self._word
+        return dataclasses.replace(
+            plain,
+            verdict=verdict,
+            summary=f"{plain.summary}. {subject} {news}",
+            count=tally.total,
+            index=tally.first,
+            related=self._suspects() if suspicious else (),
+        )
+
+    def _suspects(self) -> tuple[Explanation, ...]:
+        """Return the dead blocks that arrays still point into, the longest dead first.
+
+        A loop's variables point into the last step's blocks harmlessly. A cache is older.
+        """
+        stale = sorted(self._stale(), key=lambda block: block.died_step)[:_MOST_RELATED]
+        return tuple(
+            self._story("reclaimed", f"suspect: an array still points into {_dead(block)}", block)
+            for block in stale
+        )
+
+
+def _holds(block: BlockInfo, address: int) -> bool:
+    return 0 <= address - block.address < block.size
+
+
+def _dead(block: BlockInfo) -> str:
+    return f"a block of {block.size} bytes that was reclaimed by {block.cause}"
+
+
+def _alive(block: BlockInfo) -> str:
+    kind = "persistent" if block.persistent else "pinned" if block.pins else "live"
+    scope = f" in scope {block.scope!r} (depth {block.depth})" if block.scope else ""
+    return f"a {kind} block of {block.size} bytes{scope}"
