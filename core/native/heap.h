@@ -121,6 +121,7 @@ class Heap {
   std::optional<u64> size_at(u64 address);  // of a block that is freed by address
   std::vector<BlockInfo> blocks_at(u64 address);
   std::vector<BlockInfo> live_blocks();
+  std::vector<BlockInfo> stale_blocks();  // dead, yet still held by a raw view or a framework
   std::vector<Stream> streams_of(BlockId id);
   std::vector<Stream> awaited_streams();
   std::vector<Stream> known_streams();

@@ -92,6 +92,17 @@ std::vector<BlockInfo> Heap::live_blocks() {
   return found;
 }
 
+std::vector<BlockInfo> Heap::stale_blocks() {
+  const Lock lock(*this);
+  std::vector<BlockInfo> found;
+  blocks_.for_each([&](Slot slot) {
+    const Block& block = blocks_[slot];
+    const bool held = block.flags & kFramework || blocks_.detail(slot).views;
+    if (held && block.fate != Fate::kLive) found.push_back(describe(slot));
+  });
+  return found;
+}
+
 std::vector<Stream> Heap::streams_of(BlockId id) {
   const Lock lock(*this);
   const Slot slot = require_live(id);

@@ -176,6 +176,7 @@ void bind_reports(nb::class_<SharedHeap>& heap) {
       .def("info", [](SharedHeap& self, BlockId id) { return describe(self.info(id)); })
       .def("blocks_at", [](SharedHeap& self, u64 at) { return describe(self.blocks_at(at)); })
       .def("live_blocks", [](SharedHeap& self) { return describe(self.live_blocks()); })
+      .def("stale_blocks", [](SharedHeap& self) { return describe(self.stale_blocks()); })
       .def("ever_issued", &Heap::ever_issued)
       .def("streams_of", &Heap::streams_of)
       .def("awaited_streams", &Heap::awaited_streams)
