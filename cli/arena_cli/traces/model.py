@@ -55,6 +55,7 @@ class Origin(NamedTuple):
 
     name: str
     device: str
+    debug: bool
     first_step: int
 
 

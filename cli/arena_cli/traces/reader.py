@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import json
 import os
 from array import array
@@ -52,7 +53,7 @@ class _Builder:
         self._sizes, self._born, self._died = array("q"), array("q"), array("q")
         self._addresses, self._sites = array("q"), array("q")
         self._step_ends: list[int] = []
-        self._segments: dict[int, int] = {}
+        self._segments: list[tuple[int, int]] = []  # begin and end, in order
         self._growth: list[Growth] = []
         self._stacks: dict[int, Stack] = {}
         self._findings: list[RecordedFinding] = []
@@ -129,7 +130,10 @@ class _Builder:
             raise ValueError("there is no format version 0")
         about = _json(data)
         self._origin = Origin(
-            _field(about, "name", str), _field(about, "device", str), _field(about, "step", int)
+            _field(about, "name", str),
+            _field(about, "device", str),
+            _field(about, "debug", bool),
+            _field(about, "step", int),
         )
 
     def _size(self, text: str) -> int:
@@ -171,12 +175,17 @@ class _Builder:
         self._time += 1
 
     def _segment(self, op: str, address: int, size: int) -> None:
-        if op == "grow":
-            if address in self._segments:
-                raise ValueError(f"the arena already has a segment at address {address}")
-            self._segments[address] = size
-        elif self._segments.pop(address, None) != size:
-            raise ValueError(f"the arena has no segment of {size} bytes at address {address}")
+        segments, span = self._segments, (address, address + size)
+        at = bisect.bisect_left(segments, span)
+        if op == "shrink":
+            if segments[at : at + 1] != [span]:
+                raise ValueError(f"the arena has no segment of {size} bytes at address {address}")
+            del segments[at]
+        else:
+            neighbours = segments[max(at - 1, 0) : at + 1]
+            if not size or any(begin < span[1] and address < end for begin, end in neighbours):
+                raise ValueError(f"the segment at address {address} is empty or overlaps another")
+            segments.insert(at, span)
         self._growth.append(Growth(self._time, address, size if op == "grow" else -size))
 
 

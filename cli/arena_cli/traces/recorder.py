@@ -162,7 +162,12 @@ class _Rows:
         self._segments: set[int] = set()
         self._sites = {0}
         self._findings: dict[int, Finding] = {}  # by identity, which is quick to look up
-        about = {"name": arena.name, "device": arena.device, "step": arena.stats().step}
+        about = {
+            "name": arena.name,
+            "device": arena.device,
+            "debug": arena.debug,
+            "step": arena.stats().step,
+        }
         self._pending = [",".join(COLUMNS) + "\n", f"version,{VERSION},,,,{_cell(about)}\n"]
 
     def take(self) -> str:
