@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,21 +21,28 @@ def find_broker(environ: Mapping[str, str], device: str | int | None = None) -> 
     """
     if device is None and (given := environ.get("ARENA_BROKER_SOCKET")):
         return addresses.socket_path(given)
-    directories = _directories(environ)
-    running = brokers(environ)
+    running, notes = brokers(environ), []
+    uuid = "host"
     if device is not None:
         uuid = open_device(str(device).removeprefix("cuda:")).uuid
     elif running.keys() - {"host"}:  # only then is it worth starting CUDA
-        uuid = _own_gpu(environ) or "host"
-    else:
-        uuid = "host"
+        try:
+            uuid = _own_gpu(environ)
+        except DeviceError as error:
+            notes.append(f"this process can use no GPU, because {error}")
     if uuid in running:
         return running[uuid]
-    others = f"; there are brokers for {', '.join(sorted(running))}" if running else ""
+
+    directories = _directories(environ)
+    if running:
+        notes.insert(0, f"there are brokers for {', '.join(sorted(running))}")
+    for directory in directories:
+        if os.path.isdir(directory) and not os.access(directory, os.R_OK | os.X_OK):
+            notes.append(f"this user may not look in {directory}")
     wanted = f" for {uuid}" if running or device is not None else ""
+    problem = f"no broker{wanted} is listening in {' or '.join(map(str, directories))}"
     raise BrokerUnavailableError(
-        f"no broker{wanted} is listening in {' or '.join(map(str, directories))}{others}; start "
-        "one with `arena-broker`, or use spawn()"
+        "; ".join([problem, *notes, "start one with `arena-broker`, or use spawn()"])
     )
 
 
@@ -42,7 +50,7 @@ def brokers(environ: Mapping[str, str]) -> dict[str, Path]:
     """Return the sockets of the running brokers, by their device's UUID."""
     found: dict[str, Path] = {}
     for directory in _directories(environ):
-        if not directory.is_dir():
+        if not os.path.isdir(directory):  # unlike Path.is_dir, false under another user's folder
             continue
         # Any user can make a directory in /tmp. One that the operator chose is theirs to judge.
         if directory.parent == Path("/tmp") and (reason := addresses.why_unsafe(directory)):
@@ -63,20 +71,17 @@ def _listening(path: Path) -> bool:
         with gate, open_link(path, timeout=1.0):
             return True
     except BrokerUnavailableError as error:
-        return isinstance(error.__context__, PermissionError)  # connect() will explain
+        # One that is busy or another user's is still the one meant, and connect() will explain.
+        return isinstance(error.__context__, PermissionError | BlockingIOError | TimeoutError)
 
 
-def _own_gpu(environ: Mapping[str, str]) -> str | None:
+def _own_gpu(environ: Mapping[str, str]) -> str:
     """Return the UUID of the GPU that this process has chosen, or that its local rank implies."""
     from arena_core.devices.cuda.driver import Driver
 
-    try:
-        driver = Driver()
-        uuids = driver.uuids()
-    except DeviceError:
-        return None
-    if not uuids:
-        return None
+    driver = Driver()
+    if not (uuids := driver.uuids()):
+        raise DeviceError("the NVIDIA driver sees no GPU")
     torch = sys.modules.get("torch")
     chosen = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
     if not chosen and int(driver("cuCtxGetCurrent")):
