@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from arena_broker import logs
 from arena_broker.client import Client
 from arena_broker.errors import ForbiddenError, NotFoundError, check_count
 from arena_broker.ledger import Account, Grant, Ledger
@@ -29,30 +30,31 @@ class Buffers:
         self._terms = terms
         self._named: dict[str, Buffer] = {}
 
+    def __len__(self) -> int:
+        return len(self._named)
+
     async def begin(self, client: Client, name: str, size: int) -> Grant:
-        self._require_replaceable(client, name)
+        self._require_replaceable(uid_of(client), name)
         if size > (most := self._terms.max_quota):
-            raise OutOfMemoryError(
+            error = OutOfMemoryError(
                 f"a buffer of {format_size(size)} is more than the {format_size(most)} that this "
                 "broker grants to one client",
                 requested=size,
                 limit=most,
+                over_quota=most < self._ledger.capacity,
             )
+            raise self._ledger.refusing(client.account, error)
         size = max(size, 1)
         return await self._ledger.grant(
             client.account, size, size, client.handles, wait=True, draft=True
         )
 
     async def commit(self, client: Client, request: pb.CommitPublishRequest) -> None:
-        uid = self._require_replaceable(client, request.name)
+        self._require_replaceable(uid := uid_of(client), request.name)
         grant = self._ledger.held_by(client.account, request.segment_id)
         if grant.published or not grant.segment or grant not in client.account.attached:
             raise ValueError(f"segment {grant.id} is not one that BeginPublish returned")
-        check_count(len(request.arrays), limits.ARRAYS, "arrays in one buffer")
-        for array in request.arrays:
-            limits.check_name(array.key, "an array's key")
-            if array.offset + array.nbytes > grant.size:
-                raise ValueError(f"array {array.key!r} does not fit in its segment")
+        _check_arrays(request.arrays, grant.size)
 
         self._terms.device.freeze(grant.segment)
         grant.published = True
@@ -61,19 +63,24 @@ class Buffers:
         self._ledger.attach(account, grant)
         replaced = self._named.get(request.name)
         self._named[request.name] = Buffer(account, grant, request.arrays, uid)
+        message = f"{client.account.name} published {request.name!r}, {format_size(grant.size)}"
+        logs.info(
+            "published", message, buffer=request.name, nbytes=grant.size, **client.log_fields()
+        )
         await self._ledger.release(client.account, [grant.id])
         if replaced:
             await self._ledger.close(replaced.account)
 
     def attach(self, client: Client, name: str) -> Buffer:
-        _uid_of(client)
+        uid_of(client)
         buffer = self._find(name)
         self._ledger.attach(client.account, buffer.grant)
         return buffer
 
-    async def remove(self, client: Client, name: str) -> None:
+    async def remove(self, uid: int, name: str) -> None:
         self._find(name)
-        self._require_replaceable(client, name)
+        self._require_replaceable(uid, name)
+        logs.info("unpublished", f"user {uid} removed buffer {name!r}", buffer=name, uid=uid)
         await self._ledger.close(self._named.pop(name).account)
 
     def listing(self) -> list[pb.ListBuffersResponse.Buffer]:
@@ -93,8 +100,7 @@ class Buffers:
             raise NotFoundError(f"no buffer is published as {name!r}")
         return self._named[name]
 
-    def _require_replaceable(self, client: Client, name: str) -> int:
-        uid = _uid_of(client)
+    def _require_replaceable(self, uid: int, name: str) -> None:
         if not limits.check_name(name, "a buffer's name"):
             raise ValueError("a buffer's name must not be empty")
         existing = self._named.get(name)
@@ -102,10 +108,21 @@ class Buffers:
             check_count(len(self._named) + 1, limits.BUFFERS, "named buffers")
         elif uid not in (existing.uid, 0):
             raise ForbiddenError(f"buffer {name!r} belongs to user {existing.uid}")
-        return uid
 
 
-def _uid_of(client: Client) -> int:
+def _check_arrays(arrays: Sequence[pb.Array], size: int) -> None:
+    check_count(len(arrays), limits.ARRAYS, "arrays in one buffer")
+    for array in arrays:
+        limits.check_name(array.key, "an array's key")
+        limits.check_name(array.dtype, "an array's dtype")
+        check_count(len(array.shape), limits.DIMENSIONS, "dimensions")
+        if array.offset + array.nbytes > size:
+            raise ValueError(f"array {array.key!r} does not fit in its segment")
+    if len({array.key for array in arrays}) < len(arrays):
+        raise ValueError("two arrays have the same key")
+
+
+def uid_of(client: Client) -> int:
     if not client.link:
         raise ArenaError("named buffers need an arena opened with a ticket from the link socket")
     return client.link.uid

@@ -12,6 +12,7 @@ from arena_broker import wire
 from arena_broker.hosted import HostedArena
 from arena_broker.ledger import Account, Ledger
 from arena_broker.link import Link
+from arena_broker.meters import Tally
 from arena_core._native import COUNTERS
 from arena_core.devices.host import pages
 from arena_core.errors import ArenaError
@@ -25,12 +26,15 @@ _PAGE_BYTES = 4096
 
 @dataclass(eq=False)
 class Client:
+    id: int
     token: str
     name: str
+    mode: pb.Mode.ValueType
     account: Account
     policy: Policy
     handles: str
     link: Link | None
+    tally: Tally
     hosted: HostedArena | None = None  # in rpc mode
     closed: bool = False  # it may still hold segments that it maps
     rpcs: int = 0
@@ -55,10 +59,12 @@ class Client:
         """Return the arena's figures. A leased arena's are its own word, kept within reason."""
         figures = dict.fromkeys(COUNTERS, 0)
         if self.hosted:
-            figures = self.hosted.heap.counters()
+            figures = self.hosted.counters()
         elif self._page is not None:
             # Read, not mapped: nothing that the client does to the page can fault here.
-            figures = dict(zip(COUNTERS, _PAGE.unpack(os.pread(self._page, _PAGE.size, 0))))  # noqa: B905
+            values = _PAGE.unpack(os.pread(self._page, _PAGE.size, 0))
+            figures = dict(zip(COUNTERS, values, strict=True))
+        self.tally.update(figures)
         held = self.account.leased_bytes
         figures |= {"reserved_bytes": held, "segments": len(self.account.leased)}
         for name in ("live", "largest_free", "pinned", "survivor", "quarantined"):
@@ -67,9 +73,12 @@ class Client:
         return pb.Stats(**figures, capturing=capturing, rpcs=self.rpcs)
 
     def status(self) -> pb.ClientStatus:
+        stats = self.stats()
+        free = 0 if self.closed else stats.reserved_bytes - stats.live_bytes
         return pb.ClientStatus(
+            id=self.id,
             name=self.name,
-            mode=pb.MODE_RPC if self.hosted else pb.MODE_LEASE,
+            mode=self.mode,
             state="closed" if self.closed else "open",
             pid=self.link.pid if self.link else 0,
             uid=self.link.uid if self.link else None,
@@ -78,10 +87,16 @@ class Client:
             attached_bytes=self.account.attached_bytes,
             poison=wire.poison(self.policy),
             debug=self.policy.debug,
-            stats=self.stats(),
+            stats=stats,
+            fragmentation=max(1 - stats.largest_free_bytes / free, 0) if free else 0,
         )
 
+    def log_fields(self) -> dict[str, object]:
+        peer = {"pid": self.link.pid, "uid": self.link.uid} if self.link else {}
+        return {"client": self.account.name, "id": self.id, **peer}
+
     def close_page(self) -> None:
+        self.stats()  # its last counts
         if self._page is not None:
             os.close(self._page)
             self._page = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,8 @@ class Config:
     trim_wait: float
     ttl: float
     drain: float
+    metrics: tuple[str, int] | None  # host and port
+    log_format: str
     private: bool
 
 
@@ -52,15 +55,23 @@ def _positive_size(text: str) -> int:
 
 
 def _count(text: str) -> int:
-    if text.isascii() and text.isdigit() and int(text):
+    if text.isascii() and text.isdigit() and 0 < int(text) < 1 << 32:
         return int(text)
     raise ValueError(f"{text!r} is not a whole number above 0")
 
 
 def _seconds(text: str) -> float:
-    if 0 <= (seconds := float(text)) < math.inf:
-        return seconds
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(text)) < math.inf:
+            return seconds
     raise ValueError(f"{text!r} is not a number of seconds")
+
+
+def _host_and_port(text: str) -> tuple[str, int]:
+    host, colon, port = text.rpartition(":")
+    if colon and port.isascii() and port.isdigit() and int(port) < 1 << 16:
+        return host.removeprefix("[").removesuffix("]"), int(port)
+    raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9400, or :9400 for any host")
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -87,6 +98,8 @@ _OPTIONS: list[tuple[str, str, Callable[[str], Any], Any, str]] = [
     ("trim-wait", "SECONDS", _seconds, 1.0, "how long to wait for idle memory; default: 1"),
     ("ttl", "SECONDS", _seconds, 300.0, "idle life of an arena with no link; default: 300"),
     ("drain", "SECONDS", _seconds, 5.0, "how long SIGTERM waits for clients; default: 5"),
+    ("metrics", "HOST:PORT", _host_and_port, None, "offer /metrics and /healthz over HTTP"),
+    ("log-format", "text|json", _one_of("text", "json"), "text", "default: text"),
 ]
 
 
@@ -94,7 +107,8 @@ def parse(arguments: Sequence[str], environ: Mapping[str, str], epilog: str = ""
     """Read the configuration, or exit with what is wrong in it."""
     parser = argparse.ArgumentParser(
         prog="arena-broker",
-        description="Own one device's memory, and serve it to training jobs.",
+        description="Own one device's memory, and serve it to training jobs.\n"
+        "Each flag has a variable: ARENA_BROKER_MAX_QUOTA for --max-quota, and so on.",
         epilog=epilog,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,

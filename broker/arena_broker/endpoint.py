@@ -6,11 +6,13 @@ import contextlib
 import fcntl
 import grp
 import os
+import shutil
 import socket
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from arena_broker import logs
 from arena_broker.errors import StartupError
 from arena_proto import addresses
 
@@ -26,6 +28,8 @@ class Endpoint:
         self._prepare_directory(path.parent)
         # gRPC would take over a live socket without a word. The lock lasts as long as the process.
         lock = path.with_name(path.name + ".lock")
+        for own in (lock, self.holdings):
+            _require_own(own)
         self._lock = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_CLOEXEC, 0o600)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -33,21 +37,28 @@ class Endpoint:
             raise StartupError(f"another broker is already serving {path}") from None
         self.holdings.mkdir(0o700, exist_ok=True)
         for own in (lock, self.holdings):
-            if own.lstat().st_uid != os.geteuid() or own.is_symlink():
-                raise StartupError(f"{own} belongs to another user or is a link")
+            _require_own(own)  # again, now that they exist
         for each in (self.path, self.link):
             if os.path.lexists(each) and not stat.S_ISSOCK(each.lstat().st_mode):
                 raise StartupError(f"{each} exists and is not a socket")
         self.remove_sockets()
 
     def _prepare_directory(self, directory: Path) -> None:
+        _refuse_planted(directory)
         with contextlib.suppress(FileExistsError):
             directory.mkdir(0o700, parents=True)
             if self._gid is not None:
                 os.chown(directory, -1, self._gid)
                 directory.chmod(0o750)
+        _refuse_planted(directory)
         if reason := addresses.why_unsafe(directory):
             raise StartupError(f"the socket needs a safer directory: {reason}")
+        found = directory.stat()
+        if found.st_mode & stat.S_IWGRP and not found.st_mode & stat.S_ISVTX:
+            logs.warning("directory", f"group {found.st_gid} can replace the socket in {directory}")
+        may_enter = stat.S_IXGRP if found.st_gid == self._gid else stat.S_IXOTH
+        if self._gid is not None and not found.st_mode & may_enter:
+            logs.warning("directory", f"group {self._gid} cannot enter {directory} to connect")
 
     @contextlib.contextmanager
     def binding(self, path: Path) -> Iterator[None]:
@@ -72,9 +83,35 @@ class Endpoint:
         self.link.unlink(missing_ok=True)
         self.path.unlink(missing_ok=True)
 
+    def remove_all(self) -> None:
+        """Remove a private broker's files and log, and their directory if that empties it."""
+        shutil.rmtree(self.holdings, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            for suffix in (self.path.suffix + ".lock", ".log"):
+                self.path.with_suffix(suffix).unlink(missing_ok=True)
+            self.path.parent.rmdir()
+
+
+def _require_own(path: Path) -> None:
+    if os.path.lexists(path) and (path.lstat().st_uid != os.geteuid() or path.is_symlink()):
+        raise StartupError(f"{path} belongs to another user or is a link")
+
+
+def _refuse_planted(directory: Path) -> None:
+    """Refuse a path through anything that another user made where anybody may, as in /tmp."""
+    for each in {directory, *directory.parents, *Path(os.path.realpath(directory)).parents}:
+        foreign = os.path.lexists(each) and each.lstat().st_uid not in (0, os.geteuid())
+        if foreign and each != each.parent and each.parent.stat().st_mode & stat.S_IWOTH:
+            raise StartupError(
+                f"the socket needs a safer directory: {each} belongs to another user"
+            )
+
 
 def _group_id(group: str) -> int:
     try:
-        return int(group) if group.isdigit() else grp.getgrnam(group).gr_gid
+        gid = int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
     except KeyError:
         raise StartupError(f"there is no group called {group!r}") from None
+    if os.geteuid() and gid not in (os.getegid(), *os.getgroups()):
+        raise StartupError(f"--group {group}: the broker's user is not in that group")
+    return gid

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import logging
+import errno
 
 import grpc
 from google.protobuf import any_pb2
 from google.rpc import status_pb2
 from grpc_status import rpc_status
 
+from arena_broker import logs
 from arena_core import errors
 from arena_core.records import BlockInfo
 from arena_proto import arena_pb2 as pb
-
-_log = logging.getLogger("arena.broker")
 
 _MESSAGE_BYTES = 1500  # a status travels in metadata, which gRPC limits to 8 KiB
 
@@ -60,13 +59,28 @@ _KINDS: list[tuple[type[Exception], pb.ErrorKind.ValueType, grpc.StatusCode]] = 
     (errors.ArenaError, pb.ERROR_KIND_UNSPECIFIED, _Code.FAILED_PRECONDITION),
     (ValueError, pb.ERROR_KIND_BAD_ARGUMENT, _Code.INVALID_ARGUMENT),
 ]
+_REFUSALS = {
+    LimitError: "limit",
+    ForbiddenError: "forbidden",
+    UnknownArenaError: "token",
+    errors.BrokerUnavailableError: "unavailable",
+}
+_SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
+
+
+def refusal_reason(error: Exception) -> str | None:
+    """Say what to count a failed call as. The ledger counts refusals of memory itself."""
+    return _REFUSALS.get(type(error))
 
 
 def to_status(error: Exception) -> grpc.Status:
+    if isinstance(error, OSError) and error.errno in _SHORTAGES:
+        logs.warning("shortage", f"the system refused the broker: {error}")
+        error = LimitError(f"the system refused the broker: {error.strerror}")
     message = str(error)
     known = next((entry for entry in _KINDS if isinstance(error, entry[0])), None)
     if not known:
-        _log.error("a call failed unexpectedly", exc_info=error)
+        logs.error("bug", "a call failed unexpectedly", error)
         known, message = (Exception, pb.ERROR_KIND_UNSPECIFIED, _Code.INTERNAL), repr(error)
     detail = pb.ErrorDetail(kind=known[1])
     if isinstance(error, DeadBlockError) and error.block:

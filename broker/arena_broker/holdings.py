@@ -6,12 +6,13 @@ keeps ``KEY.lock`` locked, and the kernel unlocks it when the client dies, stopp
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import hashlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from arena_broker.errors import StartupError
@@ -59,8 +60,10 @@ class HoldingsFile:
     def write(self, holdings: Holdings) -> None:
         # No fsync: whatever loses the page cache also ends every client.
         draft = self._record.with_suffix(".new")
-        draft.write_text(json.dumps({"format": _FORMAT, **asdict(holdings)}))
-        draft.replace(self._record)
+        # If the directory has been wiped, the next broker takes the client's word instead.
+        with contextlib.suppress(FileNotFoundError):
+            draft.write_text(json.dumps({"format": _FORMAT, **vars(holdings)}))
+            draft.replace(self._record)
 
     def read(self) -> Holdings:
         try:

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TypeVar
 
-from arena_broker import wire
-from arena_broker.errors import DeadBlockError, NotFoundError, UnknownArenaError, check_count
+from arena_broker import logs, wire
+from arena_broker.errors import (
+    DeadBlockError,
+    LimitError,
+    NotFoundError,
+    UnknownArenaError,
+    check_count,
+)
 from arena_broker.hosted_source import HostedSource
 from arena_broker.tasks import Tasks, in_thread
 from arena_core import _native
 from arena_core.access import Extent
 from arena_core.engine import Engine
-from arena_core.errors import CaptureError, ScopeError, UseAfterFreeError
+from arena_core.errors import ArenaError, CaptureError, ScopeError, UseAfterFreeError
 from arena_core.records import BlockInfo
 from arena_core.sizes import parse_size
 from arena_proto import arena_pb2 as pb
@@ -28,7 +37,7 @@ _QUICK_BATCH = 4096  # a longer one leaves the event loop
 
 
 class HostedArena:
-    """Methods other than ``call`` and ``close`` run inside ``call``, one at a time."""
+    """The event loop uses it down to ``close``. The methods after that run inside ``call``."""
 
     def __init__(self, engine: Engine, source: HostedSource, tasks: Tasks) -> None:
         self.engine = engine
@@ -42,6 +51,10 @@ class HostedArena:
         self._buried: deque[int] = deque()
         self._depths: dict[int, int] = {}  # of open scopes
         self._captures: set[int] = set()
+        self._queued = 0  # calls that have the turn or wait for it
+        self._closing = False
+        self._counters = self.heap.counters()
+        self.last_reply = 0.0  # when a call last came back from a thread
 
     async def call(self, deferred: pb.Deferred, work: Callable[[], T], *, quick: bool = False) -> T:
         """Apply what the client deferred, then do work.
@@ -51,15 +64,43 @@ class HostedArena:
         if quick and self.can_stay_on_loop(deferred):
             self.apply(deferred)
             return work()
-        return await self._tasks.finish(self._call_in_thread(deferred, work))
+        check_count(self._queued + 1, limits.QUEUED_CALLS, "calls at once in one arena")
+        self._queued += 1
+        try:
+            return await self._tasks.finish(self._call_in_thread(deferred, work))
+        finally:
+            self.last_reply = time.monotonic()
+
+    def trim_if_idle(self, nbytes: int) -> None:
+        """Give way to another client. This is no call of the arena's own, and renews nothing."""
+
+        async def trim() -> None:
+            work = partial(self.engine.trim, nbytes, spare_reserved=True)
+            with contextlib.suppress(ArenaError):  # as during a capture
+                await self._call_in_thread(pb.Deferred(), work)
+
+        if not self.busy:
+            self._queued += 1
+            self._tasks.start(trim())
 
     @property
     def busy(self) -> bool:
-        return self._turn.locked()
+        return bool(self._queued) or self._closing
 
     def can_stay_on_loop(self, deferred: pb.Deferred, batch: int = 0) -> bool:
         small = deferred.ByteSize() + batch <= _QUICK_BATCH
-        return small and not (self.engine.policy.word or self.busy)
+        return small and not (self.engine.policy.word or self._queued or self._closing)
+
+    @property
+    def few_blocks(self) -> bool:
+        """Whether reclaiming them all would still be quick."""
+        return len(self._owned) <= _REMEMBERED_DEAD + _QUICK_BATCH
+
+    def counters(self) -> dict[str, int]:
+        """Return the latest figures, without waiting for a heap that is in a long fill."""
+        if not self.busy:
+            self._counters = self.heap.counters()
+        return self._counters.copy()
 
     async def _call_in_thread(self, deferred: pb.Deferred, work: Callable[[], T]) -> T:
         def run() -> T:
@@ -67,10 +108,16 @@ class HostedArena:
             try:
                 return work()
             finally:
+                self._counters = self.heap.counters()
                 self._finish_device_work()
 
-        async with self._turn:
-            return await in_thread(run)
+        try:
+            async with self._turn:
+                if self._closing:
+                    raise UnknownArenaError("the arena is closed")
+                return await in_thread(run)
+        finally:
+            self._queued -= 1
 
     def _finish_device_work(self) -> None:
         # The client's streams cannot wait for ours, so a reply must mean that the work is done.
@@ -80,17 +127,23 @@ class HostedArena:
 
     async def close(self) -> None:
         def end() -> None:
-            self.engine.close()
-            self.engine.finish()
+            try:
+                self.engine.close()
+                self.engine.finish()
+            except ArenaError as error:  # its segments must still go back
+                logs.error("device_error", f"an arena did not close cleanly: {error}")
+            self._counters = self.heap.counters()
             self.source.in_use.clear()
 
+        self._closing = True  # calls that are still queued fail at once
         async with self._turn:
             if self.heap.usable:
-                await in_thread(end)
+                try:
+                    await in_thread(end)
+                except LimitError:  # no thread is to be had, and this must not fail
+                    end()
 
     def apply(self, deferred: pb.Deferred) -> None:
-        if not self.heap.usable:
-            raise UnknownArenaError("the arena is closed")
         if not deferred.ByteSize():
             return
         for entries in (deferred.viewed, deferred.keeps, deferred.releases, deferred.unviewed):
@@ -130,7 +183,14 @@ class HostedArena:
                 self._owned.remove(block)
                 self.heap.drop(block, 0)
 
-    def alloc(self, request: pb.AllocRequest, response: pb.AllocResponse, *, grow: bool) -> bool:
+    def alloc(
+        self,
+        request: pb.AllocRequest,
+        response: pb.AllocResponse,
+        *,
+        grow: bool,
+        abandoned: threading.Event | None = None,
+    ) -> bool:
         """Add blocks to the response until it is complete, or until one needs growth."""
         sizes, ids, addresses = request.sizes, [], []
         if not response.block_ids:
@@ -149,6 +209,8 @@ class HostedArena:
                     )
                 ids.append(block)
                 addresses.append(address)
+            if abandoned and abandoned.is_set():
+                raise ArenaError("the caller has given up, and would never learn of its blocks")
         except Exception:
             for block in (*response.block_ids, *ids):
                 self._owned.discard(block)

@@ -8,23 +8,24 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import secrets
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from arena_broker.errors import NotFoundError, UnknownArenaError, check_count
+from arena_broker import logs
+from arena_broker.errors import LimitError, NotFoundError, UnknownArenaError, check_count
 from arena_broker.holdings import Holdings, HoldingsFile
+from arena_broker.meters import Meters
 from arena_broker.tasks import in_thread
 from arena_core.devices.base import Device, Segment
 from arena_core.errors import ArenaError, OutOfMemoryError
 from arena_core.sizes import format_size, round_up
 from arena_proto import limits
 
-_log = logging.getLogger("arena.broker")
-
 _ASK_AGAIN_SECONDS = 0.1
+_REFUSAL_LOG_SECONDS = 5.0  # between lines about one client
 _TOP_HOLDERS = 5
 
 
@@ -48,6 +49,8 @@ class Account:
     leased: dict[int, Grant] = field(default_factory=dict)  # these count against the quota
     attached: Counter[Grant] = field(default_factory=Counter)  # named buffers and their drafts
     leased_bytes: int = 0  # including segments that are being made
+    in_flight: int = 0  # segments that are being waited for or made
+    quiet_until: float = 0.0  # its refusals are not logged before then
     closed: bool = False
 
     @property
@@ -70,21 +73,35 @@ class Account:
 
 @dataclass(eq=False)
 class _Waiter:
+    account: Account
     size: int
-    served: asyncio.Event = field(default_factory=asyncio.Event)
+    served: bool = False
+    woken: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Ledger:
-    def __init__(self, device: Device, capacity: int, *, zero: bool, trim_wait: float) -> None:
+    def __init__(
+        self,
+        device: Device,
+        capacity: int,
+        meters: Meters,
+        *,
+        zero: bool,
+        trim_wait: float,
+        descriptors: int,
+    ) -> None:
+        """Each segment keeps a descriptor open, and they may have ``descriptors`` in all."""
         self.capacity = capacity
         self.used = 0
-        self.refusals = 0
         self.accounts: set[Account] = set()
         self.grants: dict[int, Grant] = {}
         self._device = device
         self._zero = zero
         self._trim_wait = trim_wait
+        self._meters = meters
+        self._descriptors = descriptors
         self._waiters: list[_Waiter] = []
+        self._asking: asyncio.TimerHandle | None = None
 
     async def grant(
         self,
@@ -100,14 +117,17 @@ class Ledger:
 
         ``kind`` is fd, ipc or private. A ``draft`` of a named buffer is outside the quota.
         """
-        check_count(len(account.leased) + len(account.attached) + 1, limits.SEGMENTS, "segments")
+        self._check_counts(account)
         least, wanted = (round_up(n, self._device.granularity) for n in (least, max(least, wanted)))
         room = self.capacity if draft else account.quota - account.leased_bytes
         if least > room and not draft:
             raise self._over_quota(account, least)
-        size = wanted if wanted <= min(room, self.capacity - self.used) else least
+        unwanted = self.capacity - self.used - sum(waiter.size for waiter in self._waiters)
+        size = wanted if wanted <= min(room, unwanted) else least
 
+        account.in_flight += 1
         with contextlib.ExitStack() as undo:
+            undo.callback(self._landed, account)
             if not draft:
                 self._charge(account, size)
                 undo.callback(self._charge, account, -size)
@@ -115,6 +135,7 @@ class Ledger:
             undo.callback(self._put_back, size)
             segment = await self._create(size, kind, draft)
             undo.pop_all()
+        self._landed(account)
 
         grant = self.grants[segment.id] = Grant(segment.id, size, segment, holds=1)
         if draft:
@@ -129,6 +150,21 @@ class Ledger:
             await self.release(account, [grant.id])
             raise
         return grant
+
+    def _check_counts(self, account: Account) -> None:
+        asked = account.in_flight + 1
+        check_count(asked, limits.GRANTS_IN_FLIGHT, "requests for memory at once")
+        held = len(account.leased) + len(account.attached)
+        check_count(held + asked, limits.SEGMENTS, "segments")
+        if len(self.grants) + asked > self._descriptors:
+            raise LimitError(
+                f"the broker has {len(self.grants)} segments, and no descriptor to spare for "
+                "another; raise its hard limit on open files (ulimit -Hn)"
+            )
+
+    @staticmethod
+    def _landed(account: Account) -> None:
+        account.in_flight -= 1
 
     async def _create(self, size: int, kind: str, draft: bool) -> Segment:
         segment_id = secrets.randbits(63) | 1  # unique across brokers too
@@ -146,40 +182,48 @@ class Ledger:
         if self.used + size <= self.capacity:
             self.used += size
             return
-        waiter = _Waiter(size)
-        self._waiters.append(waiter)
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + (self._trim_wait if wait else 0)
-        try:
-            while (left := deadline - loop.time()) > 0 and self._ask_others(account, size):
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(waiter.served.wait(), min(left, _ASK_AGAIN_SECONDS))
-                if waiter.served.is_set():
-                    return
-        finally:
-            if not waiter.served.is_set():
-                self._waiters.remove(waiter)
-        raise self._over_capacity(size)
-
-    def _ask_others(self, account: Account, size: int) -> bool:
-        """Ask for idle segments. False if waiting cannot help."""
         own = sum(grant.size for grant in account.leased.values())
-        if account.closed or own + size > self.capacity:
-            return False
-        short = self.used + sum(waiter.size for waiter in self._waiters) - self.capacity
+        if not (wait and self._trim_wait) or account.closed or own + size > self.capacity:
+            raise self._over_capacity(account, size)
+        waiter = _Waiter(account, size)
+        self._waiters.append(waiter)
+        self._ask_after(0)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(waiter.woken.wait(), self._trim_wait)
+        if not waiter.served:
+            self._waiters.remove(waiter)
+            raise self._over_capacity(account, size)
+
+    def _ask_after(self, seconds: float) -> None:
+        if self._asking:
+            self._asking.cancel()
+        self._asking = asyncio.get_running_loop().call_later(seconds, self._ask_for_idle_segments)
+
+    def _ask_for_idle_segments(self) -> None:
+        """Ask once on behalf of all who wait, and again for as long as any does."""
+        for waiter in self._waiters:
+            if waiter.account.closed:
+                waiter.woken.set()
+        waiting = [waiter for waiter in self._waiters if not waiter.account.closed]
+        if not waiting:
+            return
+        short = self.used + sum(waiter.size for waiter in waiting) - self.capacity
+        askers = {waiter.account for waiter in waiting}
         for other in self.accounts:
-            if other is not account and other.ask_to_trim and other.leased:
-                other.ask_to_trim(short)
-        return True
+            if other.ask_to_trim and (other.leased or other.attached) and askers != {other}:
+                self._meters.totals["trim_requests"] += 1
+                other.ask_to_trim(min(max(short, 1), self.capacity))
+        self._ask_after(_ASK_AGAIN_SECONDS)
 
     def _put_back(self, size: int) -> None:
         # Waiters are served here and now, before the client that gave way can ask again.
         self.used -= size
         for waiter in self._waiters.copy():
-            if self.used + waiter.size <= self.capacity:
+            if self.used + waiter.size <= self.capacity and not waiter.account.closed:
                 self.used += waiter.size
                 self._waiters.remove(waiter)
-                waiter.served.set()
+                waiter.served = True
+                waiter.woken.set()
 
     def attach(self, account: Account, grant: Grant) -> None:
         check_count(sum(account.attached.values()) + 1, limits.SEGMENTS, "attachments")
@@ -209,6 +253,19 @@ class Ledger:
                 else:
                     account.attached[grant] += 1
 
+    @staticmethod
+    def transfer(source: Account, target: Account, grants: Iterable[Grant]) -> None:
+        """Move one hold for each mention of a segment."""
+        for grant in grants:
+            if source.leased.pop(grant.id, None):
+                target.leased[grant.id] = grant
+                source.leased_bytes -= grant.size
+                target.leased_bytes += grant.size
+            else:
+                source.attached[grant] -= 1
+                target.attached[grant] += 1
+        source.attached = +source.attached
+
     def held_by(self, account: Account, segment_id: int) -> Grant:
         grant = self.grants.get(segment_id)
         if not grant or not (segment_id in account.leased or grant in account.attached):
@@ -230,7 +287,10 @@ class Ledger:
         with contextlib.suppress(OSError):  # a stale record claims too much, which is safe
             account.save()
         if any(grant.segment and not grant.segment.private for grant in gone):
-            await in_thread(lambda: self._destroy(gone))
+            try:
+                await in_thread(lambda: self._destroy(gone))
+            except LimitError:  # no thread is to be had, and this must not fail
+                self._destroy(gone)
         self._put_back(sum(grant.size for grant in gone))
 
     async def close(self, account: Account) -> None:
@@ -250,11 +310,10 @@ class Ledger:
                     # A reader's forked child may still map a named buffer, and must not see zeros.
                     self._device.destroy(grant.segment, revoke=not grant.published)
                 except ArenaError as error:
-                    _log.error("a segment could not be freed: %s", error)
+                    logs.error("device_error", f"a segment could not be freed: {error}")
 
     def _over_quota(self, account: Account, size: int) -> OutOfMemoryError:
-        self.refusals += 1
-        return OutOfMemoryError(
+        error = OutOfMemoryError(
             f"{account.name} holds {format_size(account.leased_bytes)} of its quota of "
             f"{format_size(account.quota)}, and needs {format_size(size)} more",
             requested=size,
@@ -263,14 +322,14 @@ class Ledger:
             over_quota=True,
             holders=[(account.name, account.leased_bytes)],
         )
+        return self.refusing(account, error)
 
-    def _over_capacity(self, size: int) -> OutOfMemoryError:
-        self.refusals += 1
+    def _over_capacity(self, account: Account, size: int) -> OutOfMemoryError:
         held = ((each.name, sum(g.size for g in set(each.grants))) for each in self.accounts)
         holders = sorted((each for each in held if each[1]), key=lambda each: -each[1])
         holders = holders[:_TOP_HOLDERS]
         listed = ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in holders)
-        return OutOfMemoryError(
+        error = OutOfMemoryError(
             f"the broker has granted {format_size(self.used)} of its capacity of "
             f"{format_size(self.capacity)}{f' ({listed})' if listed else ''}, and "
             f"{format_size(size)} more is needed",
@@ -279,3 +338,16 @@ class Ledger:
             limit=self.capacity,
             holders=holders,
         )
+        return self.refusing(account, error)
+
+    def refusing(self, account: Account, error: OutOfMemoryError) -> OutOfMemoryError:
+        """Count and log a refusal, and return it to be raised."""
+        reason = "quota" if error.over_quota else "capacity"
+        self._meters.refusals[reason] += 1
+        if (now := time.monotonic()) >= account.quiet_until:
+            account.quiet_until = now + _REFUSAL_LOG_SECONDS
+            message = f"{account.name} was refused memory: {error}"
+            logs.info(
+                "refused", message, client=account.name, reason=reason, nbytes=error.requested
+            )
+        return error

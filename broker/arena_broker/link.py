@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import os
 import secrets
 import socket
 import struct
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from google.protobuf.message import DecodeError, Message
 
+from arena_broker import logs
 from arena_core.errors import ArenaError
 from arena_proto import limits, link_pb2
-
-_log = logging.getLogger("arena.broker")
 
 _SO_PEERPIDFD = 77  # Linux 6.5; unlike a pid, it works across PID namespaces
 _UNCLAIMED_SECONDS = 60.0
@@ -36,6 +35,7 @@ class Link:
 
     def __init__(self, connection: socket.socket, forget: Callable[[Link], None]) -> None:
         self.ticket = secrets.token_urlsafe(24)
+        self.claimed = self.process_ended = False
         self.answer: Answer = _unclaimed
         self.on_end: Callable[[], None] = lambda: None
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
@@ -50,7 +50,7 @@ class Link:
         # A forked child may keep the socket open, so the process itself is watched as well.
         self._process = self._open_process()
         if self._process is not None:
-            self._loop.add_reader(self._process, self.end)
+            self._loop.add_reader(self._process, self._process_gone)
         self._loop.add_reader(connection, self._serve)
 
     def _open_process(self) -> int | None:
@@ -60,12 +60,16 @@ class Link:
             return os.pidfd_open(self.pid)
         return None
 
+    def _process_gone(self) -> None:
+        self.process_ended = True
+        self.end()
+
     @property
     def ended(self) -> bool:
         return self._connection.fileno() < 0
 
     def claim(self) -> None:
-        self.ticket = ""
+        self.claimed = True
         self._expiry.cancel()
 
     def open_notices(self) -> socket.socket:
@@ -126,7 +130,7 @@ class Links:
         self._listener = listener
         self._most = most
         self._boot_id = secrets.token_hex(8)
-        self._links: set[Link] = set()
+        self._links: dict[str, Link] = {}  # by ticket, oldest first
         self._loop = asyncio.get_running_loop()
         listener.setblocking(False)
         self._listen()
@@ -138,25 +142,37 @@ class Links:
         try:
             connection, _ = self._listener.accept()
         except OSError as error:  # out of descriptors, most likely; trying at once would spin
-            _log.warning("a connection could not be accepted: %s", error)
+            logs.warning("shortage", f"a connection could not be accepted: {error}")
             self._loop.remove_reader(self._listener)
             self._loop.call_later(_ACCEPT_PAUSE_SECONDS, self._listen)
             return
         connection.setblocking(False)
-        if len(self._links) >= self._most:
+        if len(self._links) >= self._most and not self._make_room():
             refusal = link_pb2.Greeting(refusal=f"the limit of {self._most} connections is reached")
             with connection, contextlib.suppress(OSError):
                 connection.send(refusal.SerializeToString())
             return
-        link = Link(connection, self._links.discard)
-        self._links.add(link)
+        link = Link(connection, self._forget)
+        self._links[link.ticket] = link
         try:
             link.send(link_pb2.Greeting(ticket=link.ticket, boot_id=self._boot_id))
         except OSError:
             link.end()
 
+    def _forget(self, link: Link) -> None:
+        del self._links[link.ticket]
+
+    def _make_room(self) -> bool:
+        """End the oldest unclaimed link of a process that is hoarding them, if one is."""
+        unclaimed = [link for link in self._links.values() if not link.claimed]
+        for pid, count in Counter(link.pid for link in unclaimed).most_common(1):
+            if count > 1:
+                next(link for link in unclaimed if link.pid == pid).end()
+                return True
+        return False
+
     def find(self, ticket: str) -> Link:
-        for link in self._links:
-            if link.ticket == ticket:
-                return link
-        raise ValueError("the ticket is not that of an unclaimed link")
+        link = self._links.get(ticket)
+        if not link or link.claimed:
+            raise ValueError("the ticket is not that of an unclaimed link")
+        return link

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import logging
+import contextlib
 import secrets
 import time
 from collections import Counter
@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
+from arena_broker import logs
 from arena_broker.client import Client
 from arena_broker.errors import LimitError, UnknownArenaError, check_count
 from arena_broker.holdings import Holdings, HoldingsFile, key_of
@@ -18,6 +19,7 @@ from arena_broker.hosted import HostedArena
 from arena_broker.hosted_source import HostedSource
 from arena_broker.ledger import Account, Grant, Ledger
 from arena_broker.link import Links
+from arena_broker.meters import Meters, Tally
 from arena_broker.tasks import Tasks, in_thread
 from arena_broker.terms import Terms
 from arena_core.engine import Engine
@@ -25,8 +27,6 @@ from arena_core.errors import ArenaError, BrokerUnavailableError
 from arena_core.sizes import format_size
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits
-
-_log = logging.getLogger("arena.broker")
 
 _SWEEP_SECONDS = 0.2
 
@@ -37,19 +37,21 @@ class Registry:
         terms: Terms,
         ledger: Ledger,
         links: Links,
-        tasks: Tasks,
+        meters: Meters,
         holdings: Path,
         handles: Sequence[str],
     ) -> None:
         """``handles`` lists the kinds that work, the preferred first."""
         self.terms = terms
         self.ledger = ledger
-        self.tasks = tasks
+        self.links = links
+        self.meters = meters
+        self.tasks = Tasks()
         self.handles = handles
         self.clients: dict[str, Client] = {}
         self.survivors: dict[str, Account] = {}  # by the key of their holdings
-        self.refusal: str | None = None  # why nothing new is granted
-        self._links = links
+        self.draining = False
+        self.failure: str | None = None  # the device's sticky error
         self._holdings = holdings
 
     def add_survivors(self, found: Iterable[tuple[HoldingsFile, Holdings]]) -> None:
@@ -57,11 +59,22 @@ class Registry:
             account = self.survivors[file.key] = Account(holdings.name, 0, file)
             self.ledger.accounts.add(account)
             self.ledger.adopt(account, holdings)
-            _log.info("%s survives with %s", account.name, format_size(account.leased_bytes))
+            message = f"{account.name} survives with {format_size(account.leased_bytes)}"
+            logs.info("survivor", message, client=account.name, nbytes=account.leased_bytes)
+
+    @property
+    def state(self) -> str:
+        return "failed" if self.failure else "draining" if self.draining else "serving"
+
+    def require_device(self) -> None:
+        if self.failure:
+            raise BrokerUnavailableError(f"the broker's device has failed: {self.failure}")
 
     def require_serving(self) -> None:
-        if self.refusal:
-            raise BrokerUnavailableError(self.refusal)
+        """For what would be lost with the broker. A lease is not, so it is granted to the end."""
+        self.require_device()
+        if self.draining:
+            raise BrokerUnavailableError("the broker is stopping")
 
     def find(self, token: str, *, even_closed: bool = False, counted: bool = True) -> Client:
         client = self.clients.get(token)
@@ -81,36 +94,52 @@ class Registry:
         leases = request.mode == pb.MODE_LEASE
         if leases and not request.ticket:
             raise ValueError("lease mode needs a ticket from the broker's link socket")
-        if len(self.clients) >= self.terms.config.max_clients:
+        resumed = request.HasField("resume")
+        known = resumed and key_of(request.resume.token) in self.survivors
+        if len(self.clients) >= self.terms.config.max_clients and not known:
             raise LimitError(f"the broker has its limit of {self.terms.config.max_clients} clients")
-        link = self._links.find(request.ticket) if request.ticket else None
+        link = self.links.find(request.ticket) if request.ticket else None
         name = limits.check_name(request.name, "an arena's name") or "unnamed"
         quota = self.terms.quota(request)
         policy = self.terms.policy(request, quota)
-        if request.HasField("resume"):
+        if resumed:
             self._check_resume(request.resume, leases)
 
         token = request.resume.token or secrets.token_urlsafe(24)
         account = Account(f"{name!r} (pid {link.pid})" if link and link.pid else repr(name), quota)
         # With no link there is no way to send a descriptor, so IPC handles are of more use.
         handles = "ipc" if not link and "ipc" in self.handles else self.handles[0]
-        client = self.clients[token] = Client(token, name, account, policy, handles, link)
+        totals = self.meters.totals
+        totals["arenas_opened"] += 1
+        client = self.clients[token] = Client(
+            id=totals["arenas_opened"],
+            token=token,
+            name=name,
+            mode=pb.MODE_LEASE if leases else pb.MODE_RPC,
+            account=account,
+            policy=policy,
+            handles=handles,
+            link=link,
+            tally=Tally(totals, resumed=resumed),
+        )
         self.ledger.accounts.add(account)
         if link:
             link.claim()
             link.answer = partial(client.answer, self.ledger)
-            link.on_end = lambda: self.tasks.start(self.close(client))
+            link.on_end = lambda: self._link_ended(client)
             account.file = HoldingsFile(self._holdings, key_of(token))
             account.ask_to_trim = link.ask_to_trim
         try:
-            if request.HasField("resume"):
-                self._resume(account, request.resume)
+            if resumed:
+                await self._resume(account, request.resume)
             if not leases:
                 await self._host(client)
         except BaseException:
             await self.close(client)
             raise
-        _log.info("%s opened an arena in %s mode", account.name, "lease" if leases else "rpc")
+        event, mode = "resumed" if resumed else "opened", "lease" if leases else "rpc"
+        message = f"{account.name} {event} an arena in {mode} mode"
+        logs.info(event, message, mode=mode, quota=quota, **client.log_fields())
         return client
 
     async def _host(self, client: Client) -> None:
@@ -120,28 +149,25 @@ class Registry:
         hosted = client.hosted = HostedArena(engine, source, self.tasks)
         if client.closed:
             raise UnknownArenaError("the link ended while the arena was being opened")
-
-        def trim(nbytes: int) -> None:
-            work = partial(engine.trim, nbytes, spare_reserved=True)
-            if not (hosted.busy or client.closed):
-                self.tasks.start(hosted.call(pb.Deferred(), work))
-
-        account.ask_to_trim = account.ask_to_trim or trim
+        account.ask_to_trim = account.ask_to_trim or hosted.trim_if_idle
 
     def _check_resume(self, resume: pb.OpenArenaRequest.Resume, leases: bool) -> None:
         if not leases:
             raise ValueError("only a leased arena outlives its broker")
-        if len(resume.token) < 32 or resume.token in self.clients:
+        if not 32 <= len(resume.token) <= limits.NAME_BYTES or resume.token in self.clients:
             raise ValueError("the token is not that of an earlier broker's arena")
         segments = [*resume.leased, *resume.attached]
         check_count(len(segments), 2 * limits.SEGMENTS, "segments")
+        if key_of(resume.token) in self.survivors:
+            return
         # With no record of the client, as when the directory was wiped, its word is taken within
         # what it could be granted anyway.
-        claimed = sum({segment.id: segment.size for segment in segments}.values())
-        if key_of(resume.token) not in self.survivors and claimed > self.terms.max_quota:
+        leased = sum(segment.size for segment in resume.leased)
+        claimed = leased + sum(size for _, size in {(s.id, s.size) for s in resume.attached})
+        if leased > self.terms.max_quota or claimed > self.terms.capacity:
             raise ValueError(f"no arena here could hold the {format_size(claimed)} claimed")
 
-    def _resume(self, account: Account, resume: pb.OpenArenaRequest.Resume) -> None:
+    async def _resume(self, account: Account, resume: pb.OpenArenaRequest.Resume) -> None:
         before = self.survivors.pop(key_of(resume.token), None)
         if not before:
             leased, attached = (
@@ -152,10 +178,23 @@ class Registry:
             account.save()
             return
         self.ledger.accounts.discard(before)
-        account.leased, account.attached = before.leased, before.attached
-        account.leased_bytes = before.leased_bytes
-        still_mapped = [segment.id for segment in (*resume.leased, *resume.attached)]
-        self.tasks.start(self._release_except(account, still_mapped))
+        self.ledger.transfer(before, account, before.grants)
+        await self._release_except(account, (s.id for s in (*resume.leased, *resume.attached)))
+
+    def _link_ended(self, client: Client) -> None:
+        """Close its arena. What an earlier broker made cannot be taken back, so if the client
+        lives on, as when its resume timed out, it is a survivor again."""
+        account, file = client.account, client.account.file
+        inherited = [grant for grant in account.grants if not grant.segment]
+        assert client.link
+        if inherited and file and not client.link.process_ended and file.locked():
+            survivor = self.survivors[file.key] = Account(account.name, 0, file)
+            account.file = None
+            self.ledger.accounts.add(survivor)
+            self.ledger.transfer(account, survivor, inherited)
+            with contextlib.suppress(OSError):  # a stale record claims too much, which is safe
+                survivor.save()
+        self.tasks.start(self.close(client))
 
     async def _release_except(self, account: Account, keep: Iterable[int]) -> None:
         surplus = Counter(grant.id for grant in account.grants) - Counter(keep)
@@ -177,6 +216,12 @@ class Registry:
         await self.ledger.release(client.account, segment_ids)
         await self._forget_if_empty(client)
 
+    async def keep_only(self, client: Client, segment_ids: Sequence[int]) -> None:
+        check_count(len(segment_ids), limits.BATCH, "segments in one call")
+        own = client.account.leased if client.hosted else ()
+        await self._release_except(client.account, [*segment_ids, *own])
+        await self._forget_if_empty(client)
+
     async def take_back(self, client: Client, grant: Grant) -> None:
         """Release a segment that its client was never told about."""
         if grant in client.account.grants:
@@ -189,20 +234,28 @@ class Registry:
             if client.link:
                 client.link.end()
             await self.ledger.close(client.account)
-            _log.info("%s left", client.account.name)
+            logs.info("left", f"{client.account.name} left", **client.log_fields())
 
     async def sweep(self) -> None:
         """Release dead survivors and expired arenas, for ever."""
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             for key, account in self.survivors.copy().items():
-                if account.file and not account.file.locked():
-                    self.tasks.start(self.ledger.close(self.survivors.pop(key)))
-            expired = time.monotonic() - self.terms.config.ttl
+                with contextlib.suppress(OSError):  # out of descriptors: try again next time
+                    if account.file and not account.file.locked():
+                        logs.info("left", f"{account.name} left", client=account.name)
+                        self.tasks.start(self.ledger.close(self.survivors.pop(key)))
             for client in self.clients.values():
-                hosted = client.hosted
-                if client.link or client.closed or not hosted or hosted.busy:
-                    continue
-                if self.terms.config.ttl and client.last_call < expired:
-                    _log.warning("%s made no call in its time to live", client.account.name)
-                    self.tasks.start(self.close(client, keep=hosted.source.maybe_open()))
+                if client.tally.baseline is None:
+                    client.stats()
+                self._expire_if_due(client)
+
+    def _expire_if_due(self, client: Client) -> None:
+        hosted, ttl = client.hosted, self.terms.config.ttl
+        if client.link or client.closed or not (ttl and hosted) or hosted.busy:
+            return
+        if time.monotonic() - max(client.last_call, hosted.last_reply) > ttl:
+            client.closed = True  # now, so that no call can open a segment after they are listed
+            message = f"{client.account.name} made no call in its time to live"
+            logs.warning("expired", message, **client.log_fields())
+            self.tasks.start(self.close(client, keep=hosted.source.maybe_open()))

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import logging
-
-from arena_broker import probe
+from arena_broker import logs, probe
 from arena_broker.config import Config
 from arena_broker.errors import StartupError
 from arena_core.devices import open_device
 from arena_core.devices.base import Device
 from arena_core.errors import DeviceError
-
-_log = logging.getLogger("arena.broker")
 
 
 def choose_device(name: str) -> Device:
@@ -20,7 +16,7 @@ def choose_device(name: str) -> Device:
     except DeviceError as error:
         if name != "auto":
             raise StartupError(f"cannot use GPU {name}: {error}") from error
-        _log.info("device auto: using the host, because %s", error)
+        logs.info("device", f"device auto: using the host, because {error}")
         return open_device("host")
 
 
@@ -31,6 +27,10 @@ def choose_handles(config: Config, device: Device) -> list[str]:
         if config.handles not in claimed:
             raise StartupError(f"{device.name} does not support --handles {config.handles}")
         kinds = [config.handles]
+        # If granting will need a context, it is made now: no client then waits for it, the budget
+        # allows for it, and a GPU that admits only one context is found out at once.
+        size = device.granularity
+        device.destroy(device.create(1, size, kinds[0], zero=config.zero, draft=False), revoke=True)
     elif device.ordinal is None:
         kinds = claimed
     else:
@@ -44,6 +44,6 @@ def _first_that_works(config: Config, device: Device) -> str:
     for kind in ("fd", "ipc"):
         if not (reason := probe.why_not(device, kind, read_back=config.zero)):
             return kind
-        _log.warning("%s handles do not work here: %s", kind, reason)
+        logs.warning("handles", f"{kind} handles do not work here: {reason}", kind=kind)
         reasons.append(f"{kind}: {reason}")
     raise StartupError(f"{device.name} cannot share memory ({'; '.join(reasons)})")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import logging
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-T = TypeVar("T")
+from arena_broker import logs
+from arena_broker.errors import LimitError
 
-_log = logging.getLogger("arena.broker")
+T = TypeVar("T")
 
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
@@ -29,7 +29,10 @@ def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
         except BaseException as error:
             done.set_exception(error)
 
-    threading.Thread(target=run, name="arena-device", daemon=True).start()
+    try:
+        threading.Thread(target=run, name="arena-device", daemon=True).start()
+    except RuntimeError:
+        raise LimitError("the system gives the broker no more threads") from None
     return asyncio.wrap_future(done)
 
 
@@ -70,4 +73,4 @@ class Tasks:
 
 def _log_failure(task: asyncio.Task[Any]) -> None:
     if not task.cancelled() and task.exception():
-        _log.error("background work failed", exc_info=task.exception())
+        logs.error("bug", "background work failed", task.exception())

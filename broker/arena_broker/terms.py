@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass
 
-from arena_broker import wire
+from arena_broker import logs, wire
 from arena_broker.config import Config
 from arena_broker.errors import StartupError
 from arena_core.devices.base import Device
@@ -13,31 +12,48 @@ from arena_core.policy import POISON_WORDS, Policy
 from arena_core.sizes import GIB, MIB, format_size, parse_size
 from arena_proto import arena_pb2 as pb
 
-_log = logging.getLogger("arena.broker")
-
 
 def choose_capacity(config: Config, device: Device, inherited: int) -> int:
     """Return the budget. ``inherited`` bytes are held by survivors, and so do not show as free."""
+    for flag in ("capacity", "default_quota", "max_quota"):
+        if 0 < (getattr(config, flag) or 0) < device.granularity:
+            raise StartupError(
+                f"--{flag.replace('_', '-')} must be at least one segment of "
+                f"{format_size(device.granularity)}"
+            )
     free, total = device.memory()
     free = min(free + inherited, total)
-    what = "memory that the machine and the cgroup allow" if device.uses_host_memory else "the GPU"
-    if config.capacity is not None:
-        if config.capacity > total:
+    headroom = _usual_headroom(device, free, total) if config.headroom is None else config.headroom
+    if config.capacity is None:
+        if free - headroom < device.granularity:
             raise StartupError(
-                f"a capacity of {format_size(config.capacity)} is more than the "
-                f"{format_size(total)} of {what}"
+                f"{format_size(free)} is free, which leaves nothing after {format_size(headroom)} "
+                "of headroom"
             )
-        if config.capacity > free:
-            _log.warning("the capacity is more than the %s that is free now", format_size(free))
-        return config.capacity
-    usual = free // 5 if device.uses_host_memory else min(max(2 * GIB, total // 10), total // 2)
-    headroom = usual if config.headroom is None else config.headroom
-    if free - headroom < device.granularity:
+        return (free - headroom) // device.granularity * device.granularity
+    if config.capacity + (config.headroom or 0) > total:
+        plus = f" plus {format_size(headroom)} of headroom" if config.headroom else ""
+        what = "that the machine and the cgroup allow" if device.uses_host_memory else "of the GPU"
         raise StartupError(
-            f"{format_size(free)} is free, which leaves nothing after {format_size(headroom)} "
-            "of headroom"
+            f"a capacity of {format_size(config.capacity)}{plus} is more than the "
+            f"{format_size(total)} {what}"
         )
-    return (free - headroom) // device.granularity * device.granularity
+    if config.capacity + (0 if device.ordinal is None else headroom) > free:
+        contexts = "" if device.ordinal is None else ", and each client's CUDA context needs some"
+        logs.warning(
+            "tight_capacity",
+            f"the capacity is {format_size(config.capacity)}, but only {format_size(free)} is "
+            f"free now{contexts}",
+            capacity=config.capacity,
+            free=free,
+        )
+    return config.capacity
+
+
+def _usual_headroom(device: Device, free: int, total: int) -> int:
+    for_programs = free // 5 if device.uses_host_memory else total // 10
+    for_contexts = 0 if device.ordinal is None else min(2 * GIB, total // 2)
+    return max(for_programs, for_contexts)
 
 
 @dataclass(frozen=True)

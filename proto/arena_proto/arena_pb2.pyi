@@ -616,6 +616,8 @@ class ClientStatus(google.protobuf.message.Message):
     POISON_FIELD_NUMBER: builtins.int
     DEBUG_FIELD_NUMBER: builtins.int
     STATS_FIELD_NUMBER: builtins.int
+    FRAGMENTATION_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
     name: builtins.str
     mode: global___Mode.ValueType
     state: builtins.str
@@ -629,6 +631,10 @@ class ClientStatus(google.protobuf.message.Message):
     attached_bytes: builtins.int
     poison: global___Poison.ValueType
     debug: builtins.bool
+    fragmentation: builtins.float
+    """the share of its free bytes outside its largest free block"""
+    id: builtins.int
+    """counts arenas from 1 in each run of the broker; 0 if absent"""
     @property
     def stats(self) -> global___Stats:
         """in lease mode, as the client reports them"""
@@ -647,12 +653,80 @@ class ClientStatus(google.protobuf.message.Message):
         poison: global___Poison.ValueType = ...,
         debug: builtins.bool = ...,
         stats: global___Stats | None = ...,
+        fragmentation: builtins.float = ...,
+        id: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_uid", b"_uid", "stats", b"stats", "uid", b"uid"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_uid", b"_uid", "attached_bytes", b"attached_bytes", "debug", b"debug", "held_bytes", b"held_bytes", "mode", b"mode", "name", b"name", "pid", b"pid", "poison", b"poison", "quota", b"quota", "state", b"state", "stats", b"stats", "uid", b"uid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_uid", b"_uid", "attached_bytes", b"attached_bytes", "debug", b"debug", "fragmentation", b"fragmentation", "held_bytes", b"held_bytes", "id", b"id", "mode", b"mode", "name", b"name", "pid", b"pid", "poison", b"poison", "quota", b"quota", "state", b"state", "stats", b"stats", "uid", b"uid"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_uid", b"_uid"]) -> typing.Literal["uid"] | None: ...
 
 global___ClientStatus = ClientStatus
+
+@typing.final
+class Totals(google.protobuf.message.Message):
+    """Since the broker started, over all arenas, including those that have closed. None ever falls."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ARENAS_OPENED_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    ALLOCATIONS_FIELD_NUMBER: builtins.int
+    POISON_FILLS_FIELD_NUMBER: builtins.int
+    SKIPPED_FILLS_FIELD_NUMBER: builtins.int
+    STALE_FREES_FIELD_NUMBER: builtins.int
+    TRIM_REQUESTS_FIELD_NUMBER: builtins.int
+    arenas_opened: builtins.int
+    steps: builtins.int
+    allocations: builtins.int
+    poison_fills: builtins.int
+    skipped_fills: builtins.int
+    stale_frees: builtins.int
+    trim_requests: builtins.int
+    """times that a client was asked for its idle segments"""
+    def __init__(
+        self,
+        *,
+        arenas_opened: builtins.int = ...,
+        steps: builtins.int = ...,
+        allocations: builtins.int = ...,
+        poison_fills: builtins.int = ...,
+        skipped_fills: builtins.int = ...,
+        stale_frees: builtins.int = ...,
+        trim_requests: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "arenas_opened", b"arenas_opened", "poison_fills", b"poison_fills", "skipped_fills", b"skipped_fills", "stale_frees", b"stale_frees", "steps", b"steps", "trim_requests", b"trim_requests"]) -> None: ...
+
+global___Totals = Totals
+
+@typing.final
+class MethodStats(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    METHOD_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    ERRORS_FIELD_NUMBER: builtins.int
+    method: builtins.str
+    seconds: builtins.float
+    """their sum"""
+    errors: builtins.int
+    @property
+    def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Calls that took no longer than each of latency_bounds and longer than the one before, and
+        then those that took longer than all.
+        """
+
+    def __init__(
+        self,
+        *,
+        method: builtins.str = ...,
+        counts: collections.abc.Iterable[builtins.int] | None = ...,
+        seconds: builtins.float = ...,
+        errors: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts", "errors", b"errors", "method", b"method", "seconds", b"seconds"]) -> None: ...
+
+global___MethodStats = MethodStats
 
 @typing.final
 class GetStatusRequest(google.protobuf.message.Message):
@@ -668,6 +742,22 @@ global___GetStatusRequest = GetStatusRequest
 class GetStatusResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class RefusalsByReasonEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     VERSION_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     HANDLES_FIELD_NUMBER: builtins.int
@@ -677,17 +767,53 @@ class GetStatusResponse(google.protobuf.message.Message):
     REFUSALS_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     CLIENTS_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    UPTIME_SECONDS_FIELD_NUMBER: builtins.int
+    LIVE_BYTES_FIELD_NUMBER: builtins.int
+    FRAGMENTATION_FIELD_NUMBER: builtins.int
+    BUFFERS_FIELD_NUMBER: builtins.int
+    MAX_CLIENTS_FIELD_NUMBER: builtins.int
+    TOTALS_FIELD_NUMBER: builtins.int
+    REFUSALS_BY_REASON_FIELD_NUMBER: builtins.int
+    LATENCY_BOUNDS_FIELD_NUMBER: builtins.int
+    METHODS_FIELD_NUMBER: builtins.int
+    METRICS_ADDRESS_FIELD_NUMBER: builtins.int
     version: builtins.str
     handles: global___HandleKind.ValueType
     capacity: builtins.int
     reserved_bytes: builtins.int
     published_bytes: builtins.int
     refusals: builtins.int
+    """of memory: for quota and for capacity"""
     pid: builtins.int
+    state: builtins.str
+    """serving; draining, after SIGTERM; or failed, after a sticky device error"""
+    uptime_seconds: builtins.float
+    live_bytes: builtins.int
+    fragmentation: builtins.float
+    """the clients', weighted by their free bytes"""
+    buffers: builtins.int
+    max_clients: builtins.int
+    metrics_address: builtins.str
+    """HOST:PORT, if it serves metrics"""
     @property
     def device(self) -> global___DeviceInfo: ...
     @property
     def clients(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ClientStatus]: ...
+    @property
+    def totals(self) -> global___Totals: ...
+    @property
+    def refusals_by_reason(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """By quota, capacity, limit, forbidden, token and unavailable."""
+
+    @property
+    def latency_bounds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """in seconds"""
+
+    @property
+    def methods(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MethodStats]:
+        """those that have been called"""
+
     def __init__(
         self,
         *,
@@ -700,9 +826,20 @@ class GetStatusResponse(google.protobuf.message.Message):
         refusals: builtins.int = ...,
         pid: builtins.int = ...,
         clients: collections.abc.Iterable[global___ClientStatus] | None = ...,
+        state: builtins.str = ...,
+        uptime_seconds: builtins.float = ...,
+        live_bytes: builtins.int = ...,
+        fragmentation: builtins.float = ...,
+        buffers: builtins.int = ...,
+        max_clients: builtins.int = ...,
+        totals: global___Totals | None = ...,
+        refusals_by_reason: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        latency_bounds: collections.abc.Iterable[builtins.float] | None = ...,
+        methods: collections.abc.Iterable[global___MethodStats] | None = ...,
+        metrics_address: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["device", b"device"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "clients", b"clients", "device", b"device", "handles", b"handles", "pid", b"pid", "published_bytes", b"published_bytes", "refusals", b"refusals", "reserved_bytes", b"reserved_bytes", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["device", b"device", "totals", b"totals"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["buffers", b"buffers", "capacity", b"capacity", "clients", b"clients", "device", b"device", "fragmentation", b"fragmentation", "handles", b"handles", "latency_bounds", b"latency_bounds", "live_bytes", b"live_bytes", "max_clients", b"max_clients", "methods", b"methods", "metrics_address", b"metrics_address", "pid", b"pid", "published_bytes", b"published_bytes", "refusals", b"refusals", "refusals_by_reason", b"refusals_by_reason", "reserved_bytes", b"reserved_bytes", "state", b"state", "totals", b"totals", "uptime_seconds", b"uptime_seconds", "version", b"version"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 
@@ -894,18 +1031,41 @@ class ReturnSegmentsRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class Held(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        SEGMENT_IDS_FIELD_NUMBER: builtins.int
+        @property
+        def segment_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            segment_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["segment_ids", b"segment_ids"]) -> None: ...
+
     TOKEN_FIELD_NUMBER: builtins.int
     SEGMENT_IDS_FIELD_NUMBER: builtins.int
+    ALL_EXCEPT_FIELD_NUMBER: builtins.int
     token: builtins.str
     @property
     def segment_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def all_except(self) -> global___ReturnSegmentsRequest.Held:
+        """Instead of segment_ids, after a call whose answer was lost: returns every hold but these, and
+        so is safe to repeat. An rpc arena's own segments stay.
+        """
+
     def __init__(
         self,
         *,
         token: builtins.str = ...,
         segment_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        all_except: global___ReturnSegmentsRequest.Held | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["segment_ids", b"segment_ids", "token", b"token"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["all_except", b"all_except"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["all_except", b"all_except", "segment_ids", b"segment_ids", "token", b"token"]) -> None: ...
 
 global___ReturnSegmentsRequest = ReturnSegmentsRequest
 
@@ -2046,15 +2206,19 @@ class UnpublishRequest(google.protobuf.message.Message):
 
     TOKEN_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    TICKET_FIELD_NUMBER: builtins.int
     token: builtins.str
     name: builtins.str
+    ticket: builtins.str
+    """instead of the token: from a link's greeting, with no arena opened"""
     def __init__(
         self,
         *,
         token: builtins.str = ...,
         name: builtins.str = ...,
+        ticket: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "ticket", b"ticket", "token", b"token"]) -> None: ...
 
 global___UnpublishRequest = UnpublishRequest
 

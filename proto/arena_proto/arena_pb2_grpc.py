@@ -369,7 +369,7 @@ class ArenaServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def BeginPublish(self, request, context):
-        """Named buffers. All but ListBuffers need an arena that has a link (link.proto).
+        """Named buffers. All but ListBuffers need a link (link.proto), which says who the caller is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

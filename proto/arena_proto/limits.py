@@ -10,8 +10,11 @@ OPEN_SCOPES = 4096
 BLOCKS = 1 << 20  # of one rpc arena
 CAPTURES = 1024  # of one rpc arena, not yet released
 SEGMENTS = 8192  # held by one client
+GRANTS_IN_FLIGHT = 64  # requests for memory that one client has waiting
+QUEUED_CALLS = 256  # waiting for their turn in one rpc arena
 BUFFERS = 1024
 ARRAYS = 16_384  # in one named buffer
+DIMENSIONS = 64  # of an array in a named buffer
 PACKET_BYTES = 4096  # on the link
 
 

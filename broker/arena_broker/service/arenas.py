@@ -1,11 +1,8 @@
-"""Calls about the broker, and about arenas of either mode."""
+"""Calls about arenas of either mode."""
 
 from __future__ import annotations
 
-import os
-
 from arena_broker import wire
-from arena_broker.config import VERSION
 from arena_broker.errors import check_count
 from arena_broker.registry import Registry
 from arena_core.errors import ArenaError
@@ -20,28 +17,6 @@ class ArenaCalls:
         self._ledger = registry.ledger
         self._tasks = registry.tasks
         self._device = registry.terms.device
-
-    async def GetStatus(self, request: pb.GetStatusRequest) -> pb.GetStatusResponse:
-        absent = (
-            pb.ClientStatus(
-                name=account.name,
-                state="absent",
-                held_bytes=account.leased_bytes,
-                attached_bytes=account.attached_bytes,
-            )
-            for account in self._registry.survivors.values()
-        )
-        return pb.GetStatusResponse(
-            version=VERSION,
-            device=wire.device_info(self._device),
-            handles=wire.HANDLE_KINDS[self._registry.handles[0]],
-            capacity=self._ledger.capacity,
-            reserved_bytes=self._ledger.used,
-            published_bytes=sum(g.size for g in self._ledger.grants.values() if g.published),
-            refusals=self._ledger.refusals,
-            pid=os.getpid(),
-            clients=[*(client.status() for client in self._registry.clients.values()), *absent],
-        )
 
     async def OpenArena(self, request: pb.OpenArenaRequest) -> pb.OpenArenaResponse:
         # An arena with a link needs no undoing: it ends with the link.
@@ -75,7 +50,7 @@ class ArenaCalls:
 
     async def LeaseSegment(self, request: pb.LeaseSegmentRequest) -> pb.LeaseSegmentResponse:
         client = self._registry.find(request.token)
-        self._registry.require_serving()
+        self._registry.require_device()
         if client.hosted:
             raise ArenaError("LeaseSegment is for an arena in lease mode")
         if request.private and self._device.ordinal is not None:
@@ -92,5 +67,11 @@ class ArenaCalls:
 
     async def ReturnSegments(self, request: pb.ReturnSegmentsRequest) -> pb.ReturnSegmentsResponse:
         client = self._registry.find(request.token, even_closed=True)
-        await self._tasks.finish(self._registry.give_back(client, request.segment_ids))
+        if request.HasField("all_except"):
+            if request.segment_ids:
+                raise ValueError("give segment_ids or all_except, not both")
+            work = self._registry.keep_only(client, request.all_except.segment_ids)
+        else:
+            work = self._registry.give_back(client, request.segment_ids)
+        await self._tasks.finish(work)
         return pb.ReturnSegmentsResponse()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol, TypeVar
 
 from arena_broker import wire
@@ -40,6 +43,10 @@ class HostedCalls:
 
 
 class BlockCalls(HostedCalls):
+    async def _reclaim(self, request: Request, work: Callable[[HostedArena], T]) -> T:
+        arena = self._arena(request.token)
+        return await arena.call(request.deferred, lambda: work(arena), quick=arena.few_blocks)
+
     async def Alloc(self, request: pb.AllocRequest) -> pb.AllocResponse:
         arena, response = self._arena(request.token), pb.AllocResponse()
         deferred = request.deferred
@@ -48,13 +55,19 @@ class BlockCalls(HostedCalls):
             if arena.alloc(request, response, grow=False):
                 return response
             deferred = pb.Deferred()
-        await arena.call(deferred, lambda: arena.alloc(request, response, grow=True))
+        abandoned = threading.Event()
+        work = partial(arena.alloc, request, response, grow=True, abandoned=abandoned)
+        try:
+            await arena.call(deferred, work)
+        except asyncio.CancelledError:
+            abandoned.set()
+            raise
         return response
 
     async def Free(self, request: pb.FreeRequest) -> pb.FreeResponse:
         arena, blocks = self._arena(request.token), request.block_ids
         quick = arena.can_stay_on_loop(request.deferred, len(blocks))
-        work = lambda: arena.free(blocks, request.site)  # noqa: E731
+        work = partial(arena.free, blocks, request.site)
         return pb.FreeResponse(effects=await arena.call(request.deferred, work, quick=quick))
 
     async def Reset(self, request: pb.ResetRequest) -> pb.ResetResponse:
@@ -63,7 +76,7 @@ class BlockCalls(HostedCalls):
             effects = arena.effects(arena.heap.reset(request.site, True))
             return pb.ResetResponse(effects=effects, step=arena.step)
 
-        return await self._do(request, reset)
+        return await self._reclaim(request, reset)
 
     async def MarkStepBoundary(
         self, request: pb.MarkStepBoundaryRequest
@@ -84,7 +97,7 @@ class BlockCalls(HostedCalls):
             effects = arena.exit_scope(request)
             return pb.ExitScopeResponse(effects=effects, step=arena.step)
 
-        return await self._do(request, leave)
+        return await self._reclaim(request, leave)
 
     async def Pin(self, request: pb.PinRequest) -> pb.PinResponse:
         await self._do(request, lambda arena: arena.heap.pin(arena.live(request.block_id).id))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from arena_broker import wire
-from arena_broker.buffers import Buffers
+from arena_broker.buffers import Buffers, uid_of
 from arena_broker.registry import Registry
 from arena_proto import arena_pb2 as pb
 
@@ -33,8 +33,11 @@ class BufferCalls:
         return pb.AttachResponse(segment=wire.segment(buffer.grant.segment), arrays=buffer.arrays)
 
     async def Unpublish(self, request: pb.UnpublishRequest) -> pb.UnpublishResponse:
-        client = self._registry.find(request.token)
-        await self._tasks.finish(self._buffers.remove(client, request.name))
+        if request.ticket:
+            uid = self._registry.links.find(request.ticket).uid
+        else:
+            uid = uid_of(self._registry.find(request.token))
+        await self._tasks.finish(self._buffers.remove(uid, request.name))
         return pb.UnpublishResponse()
 
     async def ListBuffers(self, request: pb.ListBuffersRequest) -> pb.ListBuffersResponse:
