@@ -81,6 +81,7 @@ def as_torch(storage: Storage) -> Any:
     as_bytes = storage.dtype.name.startswith("float8")
     code = _UNSIGNED if as_bytes else _dlpack_code(storage.dtype)
     tensor = torch.from_dlpack(_dlpack_source(storage, view, code, True).__dlpack__())
+    tensor.untyped_storage()._arena_block = storage._id  # tells explain() whose view this is
     return tensor.view(dtype) if as_bytes else tensor
 
 

@@ -69,6 +69,8 @@ NB_MODULE(_native, module) {
   bind_allocator(module);
   bind_storage(module);
   bind_host(module);
+  bind_numpy_hook(module);
+  bind_torch_hook(module);
   module.def("dlpack_source", dlpack_source);
   nb::class_<Sites>(module, "Sites")
       .def(nb::init<std::vector<std::string>, std::vector<std::string>>())

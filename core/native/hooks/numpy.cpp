@@ -1,0 +1,168 @@
+// NumPy's data allocator (NEP 49), over private pages.
+//
+// Where the arena cannot serve, NumPy's own allocator does: in a forked child, after close(), and
+// for an array made by Python code that runs while the arena is growing. So every free and realloc
+// asks whose address it has.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "hook.h"
+
+namespace nb = nanobind;
+
+namespace arena {
+namespace {
+
+// PyDataMem_Handler, version 1, and its places in NumPy's table of C functions. Declaring them
+// here lets one build serve every NumPy from 1.22 on.
+struct Handler {
+  char name[127];
+  u8 version;
+  void* context;
+  void* (*malloc)(void* context, size_t size);
+  void* (*calloc)(void* context, size_t count, size_t size);
+  void* (*realloc)(void* context, void* pointer, size_t size);
+  void (*free)(void* context, void* pointer, size_t size);
+};
+constexpr int kSetHandler = 304, kDefaultHandler = 306;
+constexpr const char* kCapsuleName = "mem_handler";
+
+constexpr Stream kCpu = 0;
+constexpr u64 kHugePage = 2 << 20;
+constexpr u64 kLazyZeroBytes = 32 << 20;
+
+struct NumpyHook {
+  Handler handler;
+  const Handler stock;
+  Hook hook;
+
+  static NumpyHook& of(void* context) { return *static_cast<NumpyHook*>(context); }
+
+  // Null if the arena refuses, and empty if this is one for NumPy's own allocator.
+  std::optional<void*> place(size_t size) noexcept {
+    try {
+      const u64 bytes = std::max<u64>(size, 1);
+      const u64 address = bytes <= kMaxBlockBytes ? hook.try_alloc(bytes, kCpu) : 0;
+      return address ? reinterpret_cast<void*>(address) : grow(bytes);
+    } catch (const std::exception&) {
+      return nullptr;
+    }
+  }
+
+  std::optional<void*> grow(u64 bytes) {
+    static thread_local bool growing = false;
+    if (growing || !hook.heap.usable() || !python_is_running()) return std::nullopt;
+    struct Growing {
+      Growing() { growing = true; }
+      ~Growing() { growing = false; }
+    } const flag;
+    try {
+      return reinterpret_cast<void*>(hook.alloc_growing(bytes, kCpu));
+    } catch (const Refusal&) {
+      return hook.heap.usable() ? std::optional<void*>(nullptr) : std::nullopt;
+    }
+  }
+};
+
+// A large array of zeros may be touched only here and there, so the kernel zeroes it on demand.
+void zero(void* pointer, size_t size) {
+  char* const begin = static_cast<char*>(pointer);
+  if (size >= kLazyZeroBytes) {
+    const size_t head = -reinterpret_cast<u64>(begin) % kHugePage;
+    const size_t body = (size - head) / kHugePage * kHugePage;
+    if (!madvise(begin + head, body, MADV_DONTNEED)) {
+      std::memset(begin, 0, head);
+      std::memset(begin + head + body, 0, size - head - body);
+      return;
+    }
+  }
+  std::memset(begin, 0, size);
+}
+
+void* numpy_malloc(void* context, size_t size) {
+  NumpyHook& self = NumpyHook::of(context);
+  const std::optional<void*> placed = self.place(size);
+  return placed ? *placed : self.stock.malloc(self.stock.context, size);
+}
+
+void* numpy_calloc(void* context, size_t count, size_t size) {
+  NumpyHook& self = NumpyHook::of(context);
+  size_t bytes;
+  if (__builtin_mul_overflow(count, size, &bytes)) return nullptr;
+  const std::optional<void*> placed = self.place(bytes);
+  if (!placed) return self.stock.calloc(self.stock.context, count, size);
+  if (*placed) zero(*placed, bytes);
+  return *placed;
+}
+
+// May run without the GIL, as may NumPy's own realloc, but not its malloc.
+void* numpy_realloc(void* context, void* pointer, size_t size) {
+  NumpyHook& self = NumpyHook::of(context);
+  const u64 address = reinterpret_cast<u64>(pointer);
+  const std::optional<u64> old_size = pointer ? self.hook.heap.size_at(address) : 0;
+  if (!old_size) return self.stock.realloc(self.stock.context, pointer, size);
+  const std::optional<void*> placed = self.place(size);
+  void* moved = placed ? *placed : self.stock.realloc(self.stock.context, nullptr, size);
+  if (moved && pointer) {
+    std::memcpy(moved, pointer, std::min<u64>(*old_size, size));
+    self.hook.free(address);
+  }
+  return moved;
+}
+
+void numpy_free(void* context, void* pointer, size_t size) {
+  NumpyHook& self = NumpyHook::of(context);
+  if (!self.hook.free(reinterpret_cast<u64>(pointer))) {
+    self.stock.free(self.stock.context, pointer, size);
+  }
+}
+
+void** table_of(const nb::capsule& api) { return static_cast<void**>(api.data()); }
+
+PyObject* default_capsule(const nb::capsule& api) {
+  return *static_cast<PyObject**>(table_of(api)[kDefaultHandler]);
+}
+
+Handler* handler_in(PyObject* capsule) {
+  void* handler = PyCapsule_GetPointer(capsule, kCapsuleName);
+  if (!handler) throw nb::python_error();
+  return static_cast<Handler*>(handler);
+}
+
+// Each array holds its handler, which holds the arena.
+nb::capsule numpy_handler(const nb::capsule& api, nb::object arena, nb::object make_room) {
+  auto* self = new NumpyHook{
+      {"arena_broker", 1, nullptr, numpy_malloc, numpy_calloc, numpy_realloc, numpy_free},
+      *handler_in(default_capsule(api)),
+      {std::move(arena), std::move(make_room), Space::kPrivate}};
+  self->handler.context = self;
+  return nb::capsule(&self->handler, kCapsuleName, [](void* handler) noexcept {
+    delete &NumpyHook::of(static_cast<Handler*>(handler)->context);
+  });
+}
+
+nb::object set_numpy_handler(const nb::capsule& api, const nb::capsule& handler) {
+  const auto set = reinterpret_cast<PyObject* (*)(PyObject*)>(table_of(api)[kSetHandler]);
+  PyObject* previous = set(handler.ptr());
+  if (!previous) throw nb::python_error();
+  return nb::steal(previous);
+}
+
+// A handler is a context variable, which a new thread does not inherit. Changing what its default
+// points to reaches them all. Older arrays then come here too, and are passed on.
+void set_default_numpy_handler(const nb::capsule& api, nb::capsule handler) {
+  PyCapsule_SetPointer(default_capsule(api), handler_in(handler.ptr()));
+  handler.release();  // an array may be freed at any time until the process ends
+}
+
+}  // namespace
+
+void bind_numpy_hook(nb::module_& module) {
+  module.def("numpy_handler", numpy_handler)
+      .def("set_numpy_handler", set_numpy_handler)
+      .def("set_default_numpy_handler", set_default_numpy_handler);
+}
+
+}  // namespace arena
