@@ -1,0 +1,103 @@
+"""``arena-broker run``: runs an unmodified program with its frameworks allocating from arenas."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from arena_cli.run import program, summary
+from arena_cli.run.arenas import Arenas
+from arena_cli.run.frameworks import Frameworks
+
+FOUND_A_BUG = 3
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="arena-broker run",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Run a Python program with NumPy, CuPy and PyTorch allocating from arenas. "
+        "Each device that it uses gets one, on that device's running broker or on a private one.",
+        epilog=f"The exit status is the program's, or {FOUND_A_BUG} if that is 0 and debug mode "
+        "has a finding.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--poison", action="store_const", const=True, help="fill fresh and freed memory with NaN")
+    add("--poison=nan", dest="poison", action="store_const", const="nan", help=argparse.SUPPRESS)
+    add(
+        "--poison=wide",
+        dest="poison",
+        action="store_const",
+        const="wide",
+        help="the same, with a pattern that is NaN in 16-bit and 8-bit floats too",
+    )
+    add("--debug", action="store_const", const=True, help="find stale writes, overruns and leaks")
+    add("--findings", metavar="FILE", type=_output, help="write findings as JSON; implies --debug")
+    add("--record", metavar="FILE", type=_output, help="write a trace for `report` or `replay`")
+    add("--quota", metavar="SIZE", help="the most that each arena may hold, such as 8GiB")
+    add("--name", help="what the broker calls the arenas (default: the program's name)")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--device", metavar="N|host", type=_device, help="serve this device and no other")
+    where("--socket", metavar="PATH", help="use this broker and no other (ARENA_BROKER_SOCKET)")
+    add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def _output(text: str) -> Path:
+    """Refuse now what would fail after a long run. The program may also change directory."""
+    path = Path(text).absolute()
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write to {text}")
+    return path
+
+
+def _device(text: str) -> str | None:
+    name = text.removeprefix("cuda:")
+    if name not in ("host", "auto") and not name.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a GPU's number or host, not {text!r}")
+    return None if name == "auto" else name
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    command = options.program[options.program[:1] == ["--"] :]
+    if not command:
+        parser.error("name a script, or a module after -m")
+    if not options.is_module and not os.access(command[0], os.R_OK):
+        parser.error(f"cannot open {command[0]}; run takes a Python script, or -m and a module")
+    if options.findings:
+        summary.require_replaceable(options.findings)
+        if options.findings == options.record:
+            parser.error("--findings and --record need a file each")
+
+    pid = os.getpid()
+    arenas = Arenas(
+        os.environ,
+        socket=options.socket,
+        device=options.device,
+        record=options.record,
+        name=options.name or program.name_of(command[0], options.is_module),
+        quota=options.quota,
+        poison=options.poison,
+        debug=True if options.findings else options.debug,
+    )
+    frameworks = Frameworks(arenas)
+    frameworks.hook_on_import()
+    status = program.run(command, options.is_module)
+    if os.getpid() != pid:  # a child of a bare fork() has run off the end of the program
+        return status
+
+    outcomes = arenas.close(frameworks.peak_before_reset)
+    findings = [finding for outcome in outcomes for finding in outcome.findings]
+    program.flush_output()
+    print(summary.describe(outcomes, frameworks.notes()), file=sys.__stderr__)
+    if options.findings:
+        summary.write_findings(options.findings, findings)
+    failed = any(outcome.errors for outcome in outcomes)
+    return status or (FOUND_A_BUG if findings else int(failed))
