@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "table.h"
 #include "types.h"
 
 namespace arena {
@@ -43,7 +44,6 @@ struct alignas(64) Block {
   Stream stream;
   NodeId node;  // kNone if it has no memory (any more)
   u32 generation;
-  Slot previous, next;  // in its list; `next` also chains spare slots
   ListId list;
   u32 references;  // one for its owner, one for its life, and one for each queue that it waits in
   u32 pins;
@@ -77,7 +77,8 @@ struct BlockInfo {
 class BlockTable {
  public:
   // Generations start at `seed`, so that another arena's ids are unknown here.
-  explicit BlockTable(u32 seed) : blocks_(1), details_(1), lists_(kFirstScopeList), seed_(seed) {}
+  explicit BlockTable(u32 seed)
+      : blocks_(1), links_(1), details_(1), lists_(kFirstScopeList), seed_(seed) {}
 
   Block& operator[](Slot slot) { return blocks_[slot]; }
   const Detail& detail(Slot slot) const {
@@ -91,11 +92,12 @@ class BlockTable {
 
   Slot acquire() {
     if (!spare_) {
+      links_.emplace_back();
       blocks_.emplace_back().generation = seed_;
       return static_cast<Slot>(blocks_.size() - 1);
     }
     const Slot slot = spare_;
-    spare_ = blocks_[slot].next;
+    spare_ = links_[slot].next;
     return slot;
   }
 
@@ -104,7 +106,7 @@ class BlockTable {
     if (--block.references) return;
     if (block.flags & kDetailed) details_[slot] = Detail{};
     ++block.generation;
-    block.next = spare_;
+    links_[slot].next = spare_;
     spare_ = slot;
   }
 
@@ -116,6 +118,15 @@ class BlockTable {
     const bool found =
         slot < blocks_.size() && blocks_[slot].generation == id >> 32 && blocks_[slot].references;
     return found ? slot : kNone;
+  }
+
+  // Like find, for a block that is about to leave its list.
+  Slot find_to_end(BlockId id) const {
+    if (const Slot slot = static_cast<Slot>(id); slot < links_.size()) {
+      prefetch(&links_[links_[slot].previous]);
+      prefetch(&links_[links_[slot].next]);
+    }
+    return find(id);
   }
 
   bool ever_issued(BlockId id) const {
@@ -139,20 +150,19 @@ class BlockTable {
     }
   }
 
-  // Lists run through the blocks themselves, oldest first. A block is in one at most.
+  // Lists hold the oldest first. A block is in one at most.
   void open_list(ListId list) {
     if (list >= lists_.size()) lists_.resize(list + 1);
   }
   Slot first(ListId list) const { return lists_[list].first; }
+  Slot next(Slot slot) const { return links_[slot].next; }
 
   void link(Slot slot, ListId id) {
-    Block& block = blocks_[slot];
-    block.list = id;
+    blocks_[slot].list = id;
     if (!id) return;
     List& list = lists_[id];
-    block.previous = list.last;
-    block.next = kNone;
-    (list.last ? blocks_[list.last].next : list.first) = slot;
+    links_[slot] = {list.last, kNone};
+    (list.last ? links_[list.last].next : list.first) = slot;
     list.last = slot;
   }
 
@@ -160,8 +170,9 @@ class BlockTable {
     Block& block = blocks_[slot];
     if (!block.list) return;
     List& list = lists_[block.list];
-    (block.previous ? blocks_[block.previous].next : list.first) = block.next;
-    (block.next ? blocks_[block.next].previous : list.last) = block.previous;
+    const auto [previous, next] = links_[slot];
+    (previous ? links_[previous].next : list.first) = next;
+    (next ? links_[next].previous : list.last) = previous;
     block.list = kNoList;
   }
 
@@ -175,7 +186,13 @@ class BlockTable {
     Slot first = kNone, last = kNone;
   };
 
-  std::vector<Block> blocks_;
+  // Kept apart from the blocks, so that leaving a list touches no other block's cache line.
+  struct Link {
+    Slot previous, next;  // `next` also chains spare slots
+  };
+
+  Table<Block> blocks_;
+  Table<Link> links_;
   std::vector<Detail> details_;
   std::vector<List> lists_;
   Slot spare_ = kNone;

@@ -12,11 +12,11 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "mutex.h"
 #include "recycler.h"
 
 namespace arena {
@@ -156,6 +156,7 @@ class Heap {
   Slot add_holder(BlockId id);
   void add_stream(Slot slot, Stream stream);
   void finish_step();
+  void refresh_counters();
   void forget_newborn();
   BlockInfo describe(Slot slot);
   std::vector<Span> held_spans();
@@ -168,7 +169,7 @@ class Heap {
   static void after_fork_in_parent();
   static void after_fork_in_child();
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::atomic<bool> inert_{false}, closed_{false};
   const bool poison_;
   bool recording_ = false;

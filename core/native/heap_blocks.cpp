@@ -118,7 +118,7 @@ void Heap::request_end(Slot slot, Fate fate, SiteId site) {
 void Heap::free(BlockId id, SiteId site) {
   const Lock lock(*this);
   if (inert_) return;
-  const Slot slot = blocks_.find(id);
+  const Slot slot = blocks_.find_to_end(id);
   if (slot && blocks_[slot].fate == Fate::kLive) {
     request_end(slot, Fate::kFreed, site);
   } else {
@@ -143,7 +143,7 @@ bool Heap::disown(Slot slot, SiteId site) {
 
 bool Heap::drop(BlockId id, SiteId site) {
   const Lock lock(*this);
-  const Slot slot = inert_ ? kNone : blocks_.find(id);
+  const Slot slot = inert_ ? kNone : blocks_.find_to_end(id);
   return slot && disown(slot, site);
 }
 

@@ -2,6 +2,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <mutex>
 #include <set>
 
 #include "heap.h"

@@ -1,4 +1,5 @@
 // Heap: what it can tell about itself.
+#include <set>
 #include <utility>
 
 #include "heap.h"
@@ -118,21 +119,30 @@ std::vector<Stream> Heap::awaited_streams() {
 
 std::vector<Stream> Heap::known_streams() {
   const Lock lock(*this);
-  std::vector<Stream> streams = pool_.streams();
+  std::set<Stream> streams;
   const auto add = [&](const std::vector<Stream>& more) {
-    streams.insert(streams.end(), more.begin(), more.end());
+    streams.insert(more.begin(), more.end());
   };
+  add(pool_.streams());
   if (sanitizer_) add(sanitizer_->streams());
   blocks_.for_each([&](Slot slot) {
-    if (!blocks_[slot].size) streams.push_back(blocks_[slot].stream);  // it has no lane
+    streams.insert(blocks_[slot].stream);  // no lane names it on the host, or if it is empty
     add(blocks_.detail(slot).streams);
   });
-  return streams;
+  streams.erase(0);
+  return {streams.begin(), streams.end()};
+}
+
+// For the figures that cost too much to keep exact at every allocation.
+void Heap::refresh_counters() {
+  recycler_.merge_staged();
+  counters_->largest_free_bytes = pool_.largest_free();
+  if (counters_->capturing) pool_.frozen(stream_);  // notices that a detected capture has ended
 }
 
 Counters Heap::counters() {
   const Lock lock(*this);
-  if (usable()) counters_->largest_free_bytes = pool_.largest_free();
+  if (usable()) refresh_counters();
   return *counters_;
 }
 

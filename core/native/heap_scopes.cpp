@@ -106,7 +106,7 @@ void Heap::reset(SiteId site, std::vector<BlockId>* dead) {
   if (!usable()) return;
   for (Slot slot = blocks_.first(kLoose), next; slot; slot = next) {
     const Block& block = blocks_[slot];
-    next = block.next;
+    next = blocks_.next(slot);
     if (block.pins || pool_.held(block.lane)) continue;
     if (dead) dead->push_back(blocks_.id(slot));
     end(slot, Fate::kReset, site);
@@ -143,7 +143,7 @@ void Heap::finish_step() {
   }
   recycler_.collect(false);
   ++counters.step;
-  counters.largest_free_bytes = pool_.largest_free();
+  refresh_counters();
   if (sanitizer_) sanitizer_->end_step(counters.step);
   trace(TraceEvent::kStep, 0, {0, 0}, 0);
 }

@@ -38,10 +38,10 @@ inline u32 Placement::first_bin_from(const Bins& bins, u32 bin) {
 
 inline void Placement::file(NodeId id) {
   Node& node = nodes_[id];
-  const u32 bin = bin_of(node.units);
+  const u32 bin = bin_of(units_of(id));
   const bool tail = nodes_[node.above].state == kEdge;
   Bins& bins = lanes_[node.lane][tail];
-  node.bin = bin;
+  node.bin = static_cast<u16>(bin);
   node.tail = tail;
   node.state = kFree;
   node.previous = kNone;
@@ -68,6 +68,13 @@ inline void Placement::unfile(NodeId id) {
   }
 }
 
+// For a free node whose size has changed. Most changes to a large one leave it in its bin.
+inline void Placement::resized(NodeId id) {
+  if (bin_of(units_of(id)) == nodes_[id].bin) return;
+  unfile(id);
+  file(id);
+}
+
 // A node is filed as a hole or a tail, so one whose upper neighbour changed is filed again.
 void Placement::refile(NodeId id) {
   if (nodes_[id].state != kFree) return;
@@ -75,7 +82,7 @@ void Placement::refile(NodeId id) {
   file(id);
 }
 
-inline NodeId Placement::make(u64 start, u64 units, State state) {
+inline NodeId Placement::make(u64 start, State state) {
   NodeId id = spare_;
   if (id) {
     spare_ = nodes_[id].next;
@@ -83,7 +90,7 @@ inline NodeId Placement::make(u64 start, u64 units, State state) {
     id = static_cast<NodeId>(nodes_.size());
     nodes_.emplace_back();
   }
-  nodes_[id] = Node{start, 0, units, 0, 0, state, kNone, kNone, kNone, kNone};
+  nodes_[id] = Node{start, kNone, kNone, kNone, kNone, 0, 0, state, false};
   return id;
 }
 
@@ -98,20 +105,28 @@ inline void Placement::chain(NodeId below, NodeId above) {
 }
 
 NodeId Placement::cut(NodeId id, u64 units) {
-  const NodeId rest = make(u64{nodes_[id].start} + units, u64{nodes_[id].units} - units, kTaken);
+  const NodeId rest = make(nodes_[id].start + units, kTaken);
   Node& node = nodes_[id];
   nodes_[rest].lane = node.lane;
-  node.units = units;
   chain(rest, node.above);
   chain(id, rest);
   return rest;
 }
 
-inline void Placement::absorb_above(NodeId id) {
-  const NodeId above = nodes_[id].above;
-  nodes_[id].units = u64{nodes_[id].units} + nodes_[above].units;
-  chain(id, nodes_[above].above);
-  discard(above);
+inline NodeId Placement::cut_front(NodeId id, u64 units) {
+  const NodeId front = make(nodes_[id].start, kTaken);
+  Node& node = nodes_[id];
+  node.start += units;
+  chain(node.below, front);
+  chain(front, id);
+  return front;
+}
+
+inline void Placement::absorb_below(NodeId id) {
+  const NodeId below = nodes_[id].below;
+  nodes_[id].start = nodes_[below].start;
+  chain(nodes_[below].below, id);
+  discard(below);
 }
 
 void Placement::open_lane(LaneId lane) {
@@ -122,7 +137,7 @@ inline NodeId Placement::find_in(const Bins& bins, u64 units, u32 tries) const {
   if (!bins.levels) return kNone;
   const u32 bin = bin_of(units);
   for (NodeId id = bins.heads[bin]; id && tries--; id = nodes_[id].next) {
-    if (nodes_[id].units >= units) return id;
+    if (units_of(id) >= units) return id;
   }
   const u32 larger = first_bin_from(bins, bin + 1);
   return larger == kNoBin ? kNone : bins.heads[larger];
@@ -135,32 +150,41 @@ NodeId Placement::find(u64 bytes, LaneId lane, bool thorough) const {
 }
 
 NodeId Placement::take(NodeId found, u64 bytes) {
-  const u64 units = bytes / kAlignment, spare = nodes_[found].units - units;
-  unfile(found);
-  if (!spare) return found;
-  if (units <= kSmallUnits && !nodes_[found].tail) {
-    const NodeId high = cut(found, spare);
-    file(found);
-    return high;
+  const u64 units = bytes / kAlignment, spare = units_of(found) - units;
+  if (!spare) {
+    unfile(found);
+    return found;
   }
-  file(cut(found, units));
-  return found;
+  const bool high = units <= kSmallUnits && !nodes_[found].tail;
+  const NodeId taken = high ? cut(found, spare) : cut_front(found, units);
+  resized(found);
+  return taken;
 }
 
 void Placement::give_back(NodeId id, LaneId lane) {
   const auto joins = [&](NodeId other) {
     return nodes_[other].state == kFree && nodes_[other].lane == lane;
   };
+  const NodeId below = nodes_[id].below, above = nodes_[id].above;
   nodes_[id].lane = lane;
-  if (const NodeId above = nodes_[id].above; joins(above)) {
-    unfile(above);
-    absorb_above(id);
-  }
-  if (const NodeId below = nodes_[id].below; joins(below)) {
+  if (joins(below)) {
     unfile(below);
-    absorb_above(id = below);
+    absorb_below(id);
   }
-  file(id);
+  if (!joins(above)) return file(id);
+  absorb_below(above);
+  resized(above);
+}
+
+void Placement::prefetch(NodeId first, NodeId second, NodeId third) const {
+  const auto fetch = [&](NodeId id) { arena::prefetch(&nodes_[id]); };
+  fetch(first);
+  for (const NodeId id : {nodes_[second].below, nodes_[second].above}) fetch(id);
+  for (const NodeId id : {nodes_[third].below, nodes_[third].above}) {
+    const bool filed = nodes_[id].state == kFree;
+    fetch(filed * nodes_[id].previous);
+    fetch(filed * nodes_[id].next);
+  }
 }
 
 void Placement::move_lane(LaneId from, LaneId to) {
@@ -177,17 +201,17 @@ void Placement::add(Span span, LaneId lane, bool merge) {
     below = nodes_[edge].below;
     discard(edge);
   } else {
-    below = make(start, 0, kEdge);
+    below = make(start, kEdge);
     if (merge) starts_[start] = below;
   }
   if (const NodeId edge = merge ? take_edge(starts_, end) : kNone) {
     above = nodes_[edge].above;
     discard(edge);
   } else {
-    above = make(end, 0, kEdge);
+    above = make(end, kEdge);
     if (merge) ends_[end] = above;
   }
-  const NodeId id = make(start, end - start, kTaken);
+  const NodeId id = make(start, kTaken);
   chain(below, id);
   chain(id, above);
   refile(below);
@@ -218,14 +242,14 @@ bool Placement::remove(Span gone, LaneId lane) {
     starts_.erase(start);
     discard(below);
   } else {
-    chain(below, ends_[start] = make(start, 0, kEdge));
+    chain(below, ends_[start] = make(start, kEdge));
     refile(below);
   }
   if (nodes_[above].state == kEdge) {
     ends_.erase(end);
     discard(above);
   } else {
-    chain(starts_[end] = make(end, 0, kEdge), above);
+    chain(starts_[end] = make(end, kEdge), above);
   }
   return true;
 }
@@ -248,7 +272,7 @@ u64 Placement::largest(LaneId lane) const {
     const u32 level = top_bit(bins.levels);
     NodeId id = bins.heads[level * kClasses + top_bit(bins.classes[level])];
     for (u32 tries = kQuickSearch; id && tries--; id = nodes_[id].next) {
-      units = std::max<u64>(units, nodes_[id].units);
+      units = std::max(units, units_of(id));
     }
   }
   return units * kAlignment;
@@ -257,8 +281,8 @@ u64 Placement::largest(LaneId lane) const {
 u64 Placement::free_below(u64 end, LaneId lane) const {
   const auto edge = ends_.find(end / kAlignment);
   if (edge == ends_.end()) return 0;
-  const Node& node = nodes_[nodes_[edge->second].below];
-  return node.state == kFree && node.lane == lane ? u64{node.units} * kAlignment : 0;
+  const NodeId id = nodes_[edge->second].below;
+  return nodes_[id].state == kFree && nodes_[id].lane == lane ? span(id).size() : 0;
 }
 
 }  // namespace arena

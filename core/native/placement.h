@@ -15,6 +15,7 @@
 #include <map>
 #include <vector>
 
+#include "table.h"
 #include "types.h"
 
 namespace arena {
@@ -35,13 +36,15 @@ class Placement {
   // Cuts `bytes` out of a node that find returned.
   NodeId take(NodeId found, u64 bytes);
   void give_back(NodeId taken, LaneId lane);
+  // Starts to load what give_back will read: one level of it for `first`, two for `second` and
+  // all three for `third`. Any may be kNone.
+  void prefetch(NodeId first, NodeId second, NodeId third) const;
   // Cuts a taken node after `bytes`, and returns the second part.
   NodeId split(NodeId taken, u64 bytes) { return cut(taken, bytes / kAlignment); }
   void move_lane(LaneId from, LaneId to);
 
   Span span(NodeId id) const {
-    const Node& node = nodes_[id];
-    return {u64{node.start} * kAlignment, (u64{node.start} + node.units) * kAlignment};
+    return {nodes_[id].start * kAlignment, nodes_[nodes_[id].above].start * kAlignment};
   }
   bool empty(LaneId lane) const { return !(lanes_[lane][0].levels | lanes_[lane][1].levels); }
   std::vector<NodeId> free_nodes(LaneId lane, u64 at_least = 0) const;
@@ -57,15 +60,15 @@ class Placement {
   // Every range begins and ends with an empty edge node, so neighbours always exist.
   enum State : u8 { kTaken, kFree, kEdge };
 
+  // It ends where the node above it starts.
   struct alignas(32) Node {
-    u64 start : 48;  // in units of kAlignment
-    u64 lane : 16;
-    u64 units : 48;
-    u64 bin : 13;
-    u64 tail : 1;
-    u64 state : 2;
+    u64 start;              // in units of kAlignment
     NodeId below, above;    // by address
     NodeId previous, next;  // in its bin; `next` also chains spare nodes
+    LaneId lane;
+    u16 bin;
+    State state;
+    bool tail;
   };
 
   struct Bins {
@@ -74,19 +77,23 @@ class Placement {
     std::array<NodeId, kLevels * kClasses> heads{};
   };
 
+  u64 units_of(NodeId id) const { return nodes_[nodes_[id].above].start - nodes_[id].start; }
   static u32 bin_of(u64 units);
   static u32 first_bin_from(const Bins& bins, u32 bin);
   NodeId find_in(const Bins& bins, u64 units, u32 tries) const;
   void file(NodeId id);
   void unfile(NodeId id);
-  NodeId make(u64 start, u64 units, State state);
+  NodeId make(u64 start, State state);
   void discard(NodeId id);
   void chain(NodeId below, NodeId above);
+  // Each makes a taken node: of what follows the first `units`, or of those units.
   NodeId cut(NodeId id, u64 units);
-  void absorb_above(NodeId id);
+  NodeId cut_front(NodeId id, u64 units);
+  void absorb_below(NodeId id);
+  void resized(NodeId id);
   void refile(NodeId id);
 
-  std::vector<Node> nodes_;
+  Table<Node> nodes_;
   NodeId spare_ = kNone;
   std::vector<std::array<Bins, 2>> lanes_;  // holes, then tails
   std::map<u64, NodeId> starts_, ends_;     // the edges of mergeable ranges, by unit

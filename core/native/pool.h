@@ -45,6 +45,9 @@ class Pool {
   // Moves all other lanes' memory into this one, where it can merge.
   void gather(LaneId lane);
   void give_back(NodeId node, LaneId lane);
+  void prefetch(NodeId first, NodeId second, NodeId third) const {
+    placement_.prefetch(first, second, third);
+  }
   NodeId split(NodeId node, u64 bytes, LaneId lane);
   void poison(Span span, LaneId lane);
 

@@ -6,6 +6,7 @@
 // because a stream is busy or a capture is in progress, waits here until collect.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "blocks.h"
@@ -27,14 +28,18 @@ class Recycler {
     Block& block = blocks_[slot];
     if (!block.node) return;
     const bool plain = !poison_ && !(block.flags & (kManyStreams | kByAddress));
-    if (plain && (device_.queues_work || HostStream::idle(block.stream))) return give_back(slot);
-    retire_in_order(slot);
+    if (!plain || !(device_.queues_work || HostStream::idle(block.stream))) {
+      return retire_in_order(slot);
+    }
+    const bool crowded = counters_->live_blocks >= kCrowd;
+    crowded && block.size <= counters_->live_bytes / kSliver ? stage(block) : give_back(slot);
   }
 
   // Frees the start of a block that was reclaimed before its framework freed it.
   void retire_remnant(Slot slot);
   // Moves waiting blocks on. With `force`, a CUDA stream is made to wait for the others.
   void collect(bool force);
+  void merge_staged();
   // The streams that waiting blocks wait for.
   std::vector<Stream> awaited() const;
 
@@ -43,6 +48,14 @@ class Recycler {
   void check_quarantine(SiteId site);
 
  private:
+  static constexpr u64 kCrowd = 16384;  // live blocks, at which the tables outgrow a core's cache
+  static constexpr u64 kSliver = 4096;  // only a block under this fraction of them is staged
+
+  struct Staged {
+    NodeId node = kNone;
+    LaneId lane = 0;
+  };
+
   struct Waiting {
     Slot slot;
     bool fenced = false;
@@ -56,6 +69,7 @@ class Recycler {
     block.node = kNone;
   }
 
+  void stage(Block& block);
   void retire_in_order(Slot slot);
   bool advance(Waiting& waiting, bool force);
   CaptureId frozen(Slot slot);
@@ -71,6 +85,7 @@ class Recycler {
   const bool poison_;
   const u64 quarantine_bytes_;
   std::vector<Waiting> waiting_;
+  std::array<Staged, 3> staged_;  // newest first
 };
 
 }  // namespace arena

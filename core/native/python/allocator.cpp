@@ -1,4 +1,6 @@
 // Allocator: the base class of Arena, with alloc and empty.
+#include <cstring>
+
 #include "objects.h"
 
 namespace nb = nanobind;
@@ -14,13 +16,23 @@ PyTypeObject* allocator_type;
 // creator's scope. So a frame names the context that it was set in, and counts only there.
 void* current_context() { return PyThreadState_Get()->context; }
 
+// A frame is the pair (this as bytes, the scope). Python integers would be slower to read.
+struct FrameKey {
+  void* context;
+  ScopeId scope;
+};
+
+FrameKey key_of(PyObject* frame) {
+  FrameKey key;
+  std::memcpy(&key, PyBytes_AS_STRING(PyTuple_GET_ITEM(frame, 0)), sizeof key);
+  return key;
+}
+
 PyObject* own_frame(const Allocator* self) {
   PyObject* frame = nullptr;
   if (!self->frame || PyContextVar_Get(self->frame, nullptr, &frame) < 0 || !frame) return nullptr;
   Py_DECREF(frame);  // the context keeps it
-  const bool own =
-      frame != Py_None && PyLong_AsVoidPtr(PyTuple_GET_ITEM(frame, 0)) == current_context();
-  return own ? frame : nullptr;
+  return frame != Py_None && key_of(frame).context == current_context() ? frame : nullptr;
 }
 
 PyObject* place(Allocator* self, u64 nbytes, PyObject* shape, PyObject* dtype, Stream stream,
@@ -131,7 +143,7 @@ PyObject* wrap(Allocator* self, PyObject* args) {
 
 PyObject* get_scope(Allocator* self, PyObject*) {
   PyObject* frame = own_frame(self);
-  return Py_NewRef(frame ? PyTuple_GET_ITEM(frame, 2) : Py_None);
+  return Py_NewRef(frame ? PyTuple_GET_ITEM(frame, 1) : Py_None);
 }
 
 PyObject* set_scope(Allocator* self, PyObject* scope) {
@@ -139,8 +151,8 @@ PyObject* set_scope(Allocator* self, PyObject* scope) {
     nb::object frame = nb::none();
     if (scope != Py_None) {
       Py_XDECREF(PyContext_CopyCurrent());  // a thread has no context until one is asked for
-      frame = nb::make_tuple(nb::steal(PyLong_FromVoidPtr(current_context())),
-                             nb::getattr(scope, "_id"), nb::handle(scope));
+      const FrameKey key{current_context(), nb::cast<ScopeId>(nb::getattr(scope, "_id"))};
+      frame = nb::make_tuple(nb::bytes(&key, sizeof key), nb::handle(scope));
     }
     return PyContextVar_Set(self->frame, frame.ptr());
   });
@@ -211,7 +223,7 @@ PyMemberDef members[] = {
 
 ScopeId Allocator::scope() const {
   PyObject* frame = own_frame(this);
-  return frame ? PyLong_AsUnsignedLongLongMask(PyTuple_GET_ITEM(frame, 1)) : 0;
+  return frame ? key_of(frame).scope : 0;
 }
 
 Allocator* as_allocator(PyObject* object) {
