@@ -59,7 +59,7 @@ _KINDS: list[tuple[type[Exception], pb.ErrorKind.ValueType, grpc.StatusCode]] = 
     (errors.ArenaError, pb.ERROR_KIND_UNSPECIFIED, _Code.FAILED_PRECONDITION),
     (ValueError, pb.ERROR_KIND_BAD_ARGUMENT, _Code.INVALID_ARGUMENT),
 ]
-_REFUSALS = {
+_REFUSALS: dict[type[Exception], str] = {
     LimitError: "limit",
     ForbiddenError: "forbidden",
     UnknownArenaError: "token",

@@ -1,0 +1,75 @@
+"""List a broker's named buffers, or remove some. Readers keep what they have attached."""
+
+from __future__ import annotations
+
+import pwd
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from arena_cli import brokers, tables
+from arena_core.errors import ArenaError, BrokerUnavailableError
+from arena_core.sizes import format_size
+from arena_proto import addresses, limits, link_pb2
+from arena_proto import arena_pb2 as pb
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = brokers.new_parser("buffers", __doc__)
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--json", action="store_true", help="list them for programs")
+    action.add_argument("--remove", nargs="+", metavar="NAME", help="as their owner, or as root")
+    options = parser.parse_args(arguments)
+    paths = brokers.find(options.socket)
+    if options.remove:
+        if len(paths) > 1:
+            parser.error(f"choose a broker with --socket: {', '.join(map(str, paths))}")
+        return _remove(paths[0], options.remove, options.timeout)
+
+    request = pb.ListBuffersRequest()
+    replies = {path: brokers.call(path, "ListBuffers", request, options.timeout) for path in paths}
+    if options.json:
+        print(tables.as_json(replies))
+        return 0
+    console = tables.console()
+    for path, reply in replies.items():
+        if len(replies) > 1:
+            console.print(f"{path}:")
+        rows = [
+            (each.name, _user(each.uid), format_size(each.nbytes), each.arrays, each.readers)
+            for each in reply.buffers
+        ]
+        listing = tables.table(["NAME", "OWNER"], ["SIZE", "ARRAYS", "READERS"], rows)
+        console.print(listing if rows else "no named buffers")
+    return 0
+
+
+def _user(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def _remove(path: Path, names: Sequence[str], timeout: float) -> int:
+    """Remove all that can be. The link tells the broker who is asking."""
+    failed = False
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
+        link.settimeout(timeout)
+        try:
+            link.connect(str(addresses.link_path(path)))
+            greeting = link_pb2.Greeting.FromString(link.recv(limits.PACKET_BYTES))
+        except OSError as error:
+            raise BrokerUnavailableError(f"cannot reach the broker at {path}: {error}") from None
+        if not greeting.ticket:
+            raise ArenaError(f"the broker refused the connection: {greeting.refusal}")
+        for name in names:
+            request = pb.UnpublishRequest(ticket=greeting.ticket, name=name)
+            try:
+                brokers.call(path, "Unpublish", request, timeout)
+                print(f"removed {name}")
+            except ArenaError as error:
+                print(f"arena-broker buffers: {error}", file=sys.stderr)
+                failed = True
+    return int(failed)

@@ -1,0 +1,84 @@
+"""Show a broker's budget and a row for each client, live. Ctrl-C ends it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from arena_cli import brokers, tables
+from arena_core.errors import ArenaError
+from arena_proto import arena_pb2 as pb
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = brokers.new_parser("top", __doc__)
+    parser.add_argument(
+        "--interval", type=brokers.seconds, default=1.0, metavar="SECONDS", help="default: 1"
+    )
+    parser.add_argument("--count", type=int, metavar="N", help="print N frames, then stop")
+    options = parser.parse_args(arguments)
+    if options.count is not None and options.count < 1:
+        parser.error("--count must be at least 1")
+    brokers.find(options.socket)  # with nothing to watch, say so and stop
+    watch, console = Watch(options.socket, options.timeout), tables.console()
+
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        show = console.print
+        if console.is_terminal and not options.count:
+            live = stack.enter_context(Live(console=console, screen=True, auto_refresh=False))
+            show = partial(live.update, refresh=True)
+        for frame in itertools.islice(itertools.count(), options.count):
+            time.sleep(options.interval if frame else 0)
+            show(watch.frame(console.width))
+    return int(bool(options.count) and watch.failed)
+
+
+class Watch:
+    """Asks the brokers again for each frame, so that it rides out a restart."""
+
+    def __init__(self, socket: str | None, timeout: float) -> None:
+        self.failed = False  # in the latest frame
+        self._socket = socket
+        self._timeout = timeout
+        self._before: dict[Path, pb.GetStatusResponse] = {}
+
+    def frame(self, width: int) -> RenderableType:
+        self.failed = False
+        try:
+            views = [self._view(socket, width) for socket in brokers.find(self._socket)]
+        except ArenaError as error:
+            views = [self._trouble(error)]
+        return Group(*(Group(view, "") for view in views))
+
+    def _view(self, socket: Path, width: int) -> RenderableType:
+        before = self._before.pop(socket, None)
+        try:
+            now = self._before[socket] = brokers.status_of(socket, self._timeout)
+        except ArenaError as error:
+            return self._trouble(error)
+        return tables.broker_view(socket, now, width, step_rates(before, now) if before else {})
+
+    def _trouble(self, error: ArenaError) -> Text:
+        self.failed = True
+        return Text(str(error), "bold red")
+
+
+def step_rates(before: pb.GetStatusResponse, now: pb.GetStatusResponse) -> dict[int, float]:
+    """Return steps a second, by client id, between two replies of one run of a broker."""
+    seconds = now.uptime_seconds - before.uptime_seconds
+    if now.pid != before.pid or seconds <= 0:
+        return {}
+    earlier = {client.id: client.stats.step for client in before.clients if client.id}
+    return {
+        client.id: max(client.stats.step - earlier[client.id], 0) / seconds
+        for client in now.clients
+        if client.id in earlier
+    }
