@@ -9,6 +9,8 @@
                 x = arena.from_array(batch)
 """
 
+from typing import TYPE_CHECKING
+
 from arena_client import aio
 from arena_client.arena import Arena
 from arena_client.connecting import connect
@@ -28,6 +30,18 @@ from arena_core.errors import (
 )
 from arena_core.findings import Finding
 
+if TYPE_CHECKING:
+    from arena_client.explain import Explanation
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "Explanation":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from arena_client.explain import Explanation  # it imports NumPy
+
+        return Explanation
+
+
 __all__ = [
     "Arena",
     "ArenaError",
@@ -36,6 +50,7 @@ __all__ = [
     "CaptureError",
     "CorruptionError",
     "DeviceError",
+    "Explanation",
     "Finding",
     "OutOfMemoryError",
     "Scope",

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from arena_client import arrays, named
+from arena_client import arrays, hooks, named
 from arena_client.interfaces import AnyHeap
 from arena_client.owner import Owner
 from arena_client.reporter import Reporter
@@ -162,9 +162,15 @@ class Arena(Owner):
     # Memory and streams.
 
     def reserve(self, nbytes: int | str) -> None:
-        """Grow until a block of this size fits. The broker never asks for that room back."""
+        """Grow until a block of this size fits. The broker never asks for that room back.
+
+        Inside ``use("numpy")`` the room is for NumPy's arrays.
+        """
         self._require_open()
-        self._backend.reserve(parse_size(nbytes))
+        if hooks.serves_numpy(self):
+            hooks.growth.engine_of(self).reserve(parse_size(nbytes), private=True)
+        else:
+            self._backend.reserve(parse_size(nbytes))
 
     def trim(self) -> int:
         """Return every idle segment to the broker, reserved ones too, and give their bytes."""
@@ -198,8 +204,6 @@ class Arena(Owner):
 
     def use(self, framework: str) -> contextlib.AbstractContextManager[None]:
         """Return a context in which ``numpy``, ``cupy`` or ``torch`` allocates from this arena."""
-        from arena_client import hooks
-
         return hooks.use(self, framework)
 
     # Named buffers.
