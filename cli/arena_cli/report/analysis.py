@@ -41,7 +41,8 @@ class Layout(NamedTuple):
 
     cell_bytes: int
     blocks: Column  # for each cell: the block at its middle, FREE or UNMAPPED
-    segment_starts: list[int]  # in bytes from the start of the map
+    breaks: Column  # where a segment does not adjoin the one before, in bytes from the start
+    segments: int
     reserved: int
     largest_gap: int
 
@@ -145,7 +146,8 @@ class Analysis:
         held = np.where((nearest >= 0) & (probes < ends[nearest]), blocks[nearest], FREE)
         held[middles >= reserved] = UNMAPPED
         gap = _largest_gap(addresses, addresses + sizes, begins, ends)
-        return Layout(cell_bytes, held, starts.tolist(), reserved, gap)
+        breaks = starts[1:][addresses[1:] != (addresses + sizes)[:-1]]
+        return Layout(cell_bytes, held, breaks, len(spans), reserved, gap)
 
 
 def _largest_gap(lows: Column, highs: Column, begins: Column, ends: Column) -> int:

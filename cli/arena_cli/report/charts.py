@@ -24,7 +24,7 @@ FREE_COLOUR = "#e9edf2"
 MAP_ROWS, MAP_COLUMNS = 8, 512
 
 _INK, _FAINT, _RULE, _ALARM = "#1b2430", "#5d6979", "#e3e7ed", "#cf2e3c"
-_WIDTH_INCHES, _LEFT, _RIGHT = 14.5, 0.062, 0.992
+_WIDTH_INCHES, _LEFT, _RIGHT = 14.5, 0.074, 0.992
 _MOST_STEP_MARKS = 32
 _MOST_FINDING_MARKS = 50
 _WIDE_CELLS = 2  # a block this wide has its own outline
@@ -63,7 +63,8 @@ def timeline(analysis: Analysis) -> str:
             axes.step(times, reserved / unit, where="post", color=_INK, linewidth=1.4)
         if layers:
             # The steadiest go underneath, so that what grows or swings stands on level ground.
-            order = sorted(range(len(layers)), key=lambda i: np.abs(np.diff(layers[i])).sum())
+            swings = [np.abs(np.diff(each)).sum(dtype=float) / (each.mean() + 1) for each in layers]
+            order = np.argsort(swings).tolist()
             stacked = [layers[i] / unit for i in order]
             axes.stackplot(times, stacked, colors=[COLOURS[i] for i in order], linewidth=0)
         _mark_steps(axes, analysis)
@@ -88,9 +89,9 @@ def _mark_steps(axes: Axes, analysis: Analysis) -> None:
     axes.vlines(marked, 0, 1, _INK, transform=axes.get_xaxis_transform(), alpha=0.2, lw=0.8)
     axes.text(-0.008, 1.02, "step", transform=axes.transAxes, ha="right", va="bottom")
     room = trace.duration * len(str(analysis.first_step + len(starts))) / 110
-    taken = -math.inf
-    for step in steps:
-        if taken + room <= starts[step] <= trace.duration - room:
+    taken = trace.duration
+    for step in reversed(steps):
+        if starts[step] + room < taken:
             taken, label = starts[step], str(analysis.first_step + step)
             axes.text(taken, 1.02, label, transform=axes.get_xaxis_transform(), va="bottom")
 
@@ -106,9 +107,8 @@ def arena_map(analysis: Analysis, layout: Layout) -> str:
         figure, axes = _new_chart(height=2.3, bottom=0, top=1)
         for colour, paths in shapes.items():
             axes.add_artist(PathPatch(Path.make_compound_path(*paths), facecolor=colour, lw=0))
-        starts = np.unique(np.array(layout.segment_starts) // layout.cell_bytes)
-        rows, columns = np.divmod(starts, MAP_COLUMNS)
-        axes.vlines(columns, rows + 0.55, rows + 0.92, color=_INK, linewidth=1, clip_on=False)
+        rows, columns = np.divmod(np.unique(layout.breaks // layout.cell_bytes), MAP_COLUMNS)
+        axes.vlines(columns, rows - 0.06, rows + 0.86, color=_INK, linewidth=1.5, clip_on=False)
         offsets = [format_size(row * MAP_COLUMNS * layout.cell_bytes) for row in range(MAP_ROWS)]
         axes.set_yticks(np.arange(MAP_ROWS) + 0.4, offsets)
         axes.set(xlim=(0, MAP_COLUMNS), ylim=(MAP_ROWS, 0), xticks=[])

@@ -8,7 +8,7 @@ import jinja2
 
 from arena_cli.report import charts
 from arena_cli.report.analysis import NAMED_GROUPS, Analysis
-from arena_cli.traces import Trace
+from arena_cli.traces.model import RecordedFinding, Trace
 from arena_core.sizes import format_size
 
 _MOST_FINDINGS = 50
@@ -23,14 +23,16 @@ def render(trace: Trace, file_name: str) -> str:
     environment.filters.update(size=format_size, number="{:,}".format)
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     # Leaks are written last, and must not be crowded out by a bug that repeats at every step.
-    firsts = {(each.kind, *each.places.values()): each for each in reversed(trace.findings)}
-    distinct = sorted(firsts.values(), key=lambda each: each.time)
+    distinct: dict[object, RecordedFinding] = {}
+    for each in trace.findings:
+        distinct.setdefault((each.kind, *(each.places.values() or [each.summary])), each)
     return environment.from_string(template).render(
         file_name=file_name,
         trace=trace,
         analysis=analysis,
         layout=layout,
-        findings=distinct[:_MOST_FINDINGS],
+        steps=len(trace.step_ends if trace.origin else trace.step_ends[1:]),
+        findings=list(distinct.values())[:_MOST_FINDINGS],
         timeline=charts.timeline(analysis),
         arena_map=charts.arena_map(analysis, layout) if layout else "",
         colours=charts.COLOURS,

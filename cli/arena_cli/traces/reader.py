@@ -69,7 +69,7 @@ class _Builder:
         except ValueError as error:
             # A program that is killed in mid-write leaves a torn last row.
             torn = table.unterminated or isinstance(error, CutShortError)
-            if not (torn and self._origin) or self._ended:
+            if not (torn and self._origin):
                 raise
         if not (self._origin or self._sizes or self._step_ends):
             raise ValueError("the trace has no rows")
@@ -192,8 +192,8 @@ class _Builder:
 def _json(data: str) -> Any:
     try:
         return json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"the data column is not JSON ({error})") from None
+    except (ValueError, RecursionError):
+        raise ValueError(f"the data column is not JSON: {data[:40]!r}") from None
 
 
 def _field(record: Any, name: str, kind: type[_T]) -> _T:

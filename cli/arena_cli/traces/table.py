@@ -12,6 +12,7 @@ from operator import itemgetter
 
 from arena_cli.traces.model import COLUMNS
 
+_GZIP = b"\x1f\x8b"
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
 _LONGEST_LINE = 1 << 20
@@ -26,7 +27,8 @@ _MARKS = (
 
 
 class CutShortError(ValueError):
-    """The compressed data stops in mid-stream."""
+    def __init__(self) -> None:
+        super().__init__("the compressed file is cut short")
 
 
 class Table:
@@ -47,7 +49,7 @@ class Table:
 
     def _read_lines(self, file: io.BufferedReader) -> Iterator[str]:
         try:
-            binary = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            binary = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP else file
             encoding = _encoding(binary.peek(4)[:4])
             # A trace is ASCII, so a stray byte is either in an ignored cell or refused later.
             with io.TextIOWrapper(binary, encoding, errors="replace") as text:
@@ -58,8 +60,10 @@ class Table:
                     self.unterminated = line[-1] != "\n"
                     yield line
         except EOFError:
-            raise CutShortError("the compressed file is cut short") from None
+            raise CutShortError from None
         except (gzip.BadGzipFile, zlib.error) as error:
+            if repr(_GZIP[:1]) in str(error):  # how gzip reports half of a member's signature
+                raise CutShortError from None
             raise ValueError(f"the compressed file is damaged ({error})") from None
 
     def read_header(self) -> None:
@@ -89,17 +93,19 @@ class Table:
         """Yield each row's cells in the order of ``COLUMNS``, empty where the file has none."""
         names = self._names
         width = max(index for index, name in enumerate(names) if name) + 1
-        pick = itemgetter(*(names.index(name) if name in names else width for name in COLUMNS))
-        padding = [""] * (width + 1)
+        pick = itemgetter(*(names.index(name) if name in names else -1 for name in COLUMNS))
+        padding = [""] * width
         self.line = self._count + 1
         try:
             for cells in csv.reader(
                 self._lines, delimiter=self.delimiter, skipinitialspace=True, strict=True
             ):
-                if cells and not cells[0].startswith("#"):
+                row = pick(cells + padding)
+                # A spreadsheet's #N/A in some other column does not make a row a comment.
+                if cells and not (cells[0].startswith("#") and row[0] in ("", cells[0])):
                     if len(cells) > width and "".join(cells[width:]).strip():
                         raise ValueError(f"the row has more cells than the header's {width}")
-                    yield pick(cells + padding)
+                    yield row
                 self.line = self._count + 1
         except csv.Error as error:
             raise ValueError(f"a quoted cell is not closed properly ({error})") from None

@@ -1,0 +1,109 @@
+"""Puts the heap's events into the recorded format."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import os
+from collections.abc import Iterable
+
+from arena_cli.traces.model import COLUMNS, VERSION
+from arena_client import Arena
+from arena_core.findings import Finding, Place
+
+ALLOC, FREE, STEP, GROW, SHRINK = range(5)  # TraceEvent::Kind
+Event = tuple[int, int, int, int, int]  # kind, block, address, size, site
+
+_LONGEST_SOURCE = 200
+
+
+class Rows:
+    """It remembers only live blocks, segments, sites and findings.
+
+    Attributes:
+        any_work: Whether there has been an allocation or a step.
+    """
+
+    def __init__(self, arena: Arena) -> None:
+        self.any_work = False
+        self._reporter = arena._reporter
+        self._directory = os.path.join(os.getcwd(), "")
+        self._ids: dict[int, int] = {}
+        self._last_id = 0
+        self._segments: set[int] = set()
+        self._sites = {0}
+        self._findings: dict[int, Finding] = {}  # by identity, which is quick to look up
+        about = {
+            "name": arena.name,
+            "device": arena.device,
+            "debug": arena.debug,
+            "step": arena.stats().step,
+        }
+        self._pending = [",".join(COLUMNS) + "\n", f"version,{VERSION},,,,{_cell(about)}\n"]
+
+    def take(self) -> str:
+        rows, self._pending = self._pending, []
+        return "".join(rows)
+
+    def add_events(self, events: Iterable[Event]) -> None:
+        """What happened while recording was starting may come twice, or only as its end."""
+        ids, add = self._ids, self._pending.append
+        for kind, block, address, size, site in events:
+            if kind == ALLOC and block not in ids:
+                if site not in self._sites:
+                    self._add_site(site)
+                self._last_id = number = self._last_id + 1
+                add(f"alloc,{number},{size},{address},{site},\n")
+                ids[block] = number
+                self.any_work = True
+            elif kind == FREE and block in ids:
+                add(f"free,{ids.pop(block)},,,,\n")
+            elif kind == STEP:
+                add("step,,,,,\n")
+                self.any_work = True
+            elif kind == GROW and address not in self._segments:
+                self._segments.add(address)
+                add(f"grow,,{size},{address},,\n")
+            elif kind == SHRINK and address in self._segments:
+                self._segments.remove(address)
+                add(f"shrink,,{size},{address},,\n")
+
+    def _add_site(self, site: int) -> None:
+        frames = self._frames(self._reporter.place(site))
+        self._pending.append(f"site,{site},,,,{_cell({'frames': frames})}\n")
+        self._sites.add(site)
+
+    def add_findings(self, findings: Iterable[Finding]) -> None:
+        for finding in [each for each in findings if id(each) not in self._findings]:
+            self._findings[id(finding)] = finding
+            places = {
+                "allocated": finding.allocated,
+                "viewed": finding.viewed if finding.viewed != finding.allocated else (),
+                "reclaimed": finding.reclaimed,
+                "used" if finding.kind == "use-after-free" else "noticed": finding.used,
+            }
+            record = {
+                "kind": finding.kind,
+                "summary": finding.summary,
+                "places": {label: self._frames(place) for label, place in places.items() if place},
+            }
+            self._pending.append(f"finding,,,,,{_cell(record)}\n")
+
+    def add_end(self) -> None:
+        self._pending.append("end,,,,,\n")
+
+    def _frames(self, place: Place) -> list[dict[str, object]]:
+        return [
+            {
+                "file": frame.file.removeprefix(self._directory),
+                "line": frame.line,
+                "function": frame.function,
+                "source": linecache.getline(frame.file, frame.line).strip()[:_LONGEST_SOURCE],
+            }
+            for frame in place
+        ]
+
+
+def _cell(record: object) -> str:
+    """Return JSON as a CSV cell: ASCII, and on one line."""
+    return '"' + json.dumps(record, separators=(",", ":")).replace('"', '""') + '"'
