@@ -24,7 +24,7 @@ FREE_COLOUR = "#e9edf2"
 MAP_ROWS, MAP_COLUMNS = 8, 512
 
 _INK, _FAINT, _RULE, _ALARM = "#1b2430", "#5d6979", "#e3e7ed", "#cf2e3c"
-_WIDTH_INCHES, _LEFT, _RIGHT = 14.5, 0.074, 0.992
+_WIDTH_INCHES, _LEFT, _RIGHT = 14.5, 0.074, 0.975
 _MOST_STEP_MARKS = 32
 _MOST_FINDING_MARKS = 50
 _WIDE_CELLS = 2  # a block this wide has its own outline
@@ -53,7 +53,7 @@ def timeline(analysis: Analysis) -> str:
         figure, axes = _new_chart(height=4.0, bottom=0.13, top=0.92)
         axes.set(xlim=(0, max(trace.duration, 1)), ylim=(0, top * 1.14 / unit))
         axes.set_xlabel("allocations and frees so far")
-        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, prune="upper"))
+        axes.xaxis.set_major_locator(MaxNLocator(10, steps=[1, 2, 5, 10], integer=True))
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
         axes.yaxis.set_major_formatter(f"{{x:g}} {format_size(unit).split()[1]}")
@@ -67,7 +67,8 @@ def timeline(analysis: Analysis) -> str:
             order = np.argsort(swings).tolist()
             stacked = [layers[i] / unit for i in order]
             axes.stackplot(times, stacked, colors=[COLOURS[i] for i in order], linewidth=0)
-        _mark_steps(axes, analysis)
+        if trace.step_ends:
+            _mark_steps(axes, analysis)
         axes.plot(
             analysis.peak_time, analysis.peak_live / unit, "o", c=_INK, mec="w", clip_on=False
         )
