@@ -152,9 +152,10 @@ def _open(path: Path, request: pb.OpenArenaRequest, timeout: float) -> Arena:
             engine = Engine(device, LeaseSource(session), policy, reporter.name_holder)
         else:
             engine = RemoteEngine(session, device, policy, reporter.name_holder, alarm.ring)
+        tenancy = Tenancy(session, engine, alarm)
     except BaseException:
         session.end()
         raise
     if policy.word:
         _log.warning("poison is on: reclaimed memory is filled with %#010x, at a cost", policy.word)
-    return Arena(Tenancy(session, engine, alarm), reporter)
+    return Arena(tenancy, reporter)

@@ -19,8 +19,8 @@ class LeaseSource:
     @contextlib.contextmanager
     def lease(self, least: int, wanted: int, *, private: bool, wait: bool) -> Iterator[Segment]:
         request = pb.LeaseSegmentRequest(least=least, wanted=wanted, private=private, wait=wait)
-        with self._session.acquire("LeaseSegment", request, wanted) as (_, segment):
-            yield segment
+        with self._session.acquire("LeaseSegment", request, wanted) as grant:
+            yield grant.segment
 
     def give_back(self, segment_ids: Sequence[int]) -> None:
         self._session.give_back(segment_ids)

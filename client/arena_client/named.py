@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,11 +12,13 @@ from arena_client import arrays
 from arena_client.owner import Owner
 from arena_client.shadow import Entry, Shadow
 from arena_client.storage import Storage, require_live
+from arena_client.transport.session import Grant, Session
 from arena_core.access import Access
 from arena_core.address_space import AddressSpace
+from arena_core.address_space import Mapping as SegmentMapping
 from arena_core.devices.base import Segment
 from arena_core.engine import await_streams
-from arena_core.errors import ArenaError, CaptureError, DeviceError
+from arena_core.errors import ArenaError, CaptureError, DeviceError, OutOfMemoryError
 from arena_core.records import BlockInfo
 from arena_core.sizes import round_up
 from arena_proto import arena_pb2 as pb
@@ -57,10 +60,15 @@ def publish(arena: Arena, name: str, contents: Mapping[str, Any]) -> None:
             )
             placed.append(_Placed(entry, source))
             size += round_up(source.nbytes, _ALIGNMENT)
-        begin = pb.BeginPublishRequest(name=name, size=size)
         space = AddressSpace(device)
-        with session.acquire("BeginPublish", begin, size) as (_, segment):
-            mapping = space.map_alone(segment)
+        try:
+            grant, mapping = _begin(session, space, name, size)
+        except OutOfMemoryError:
+            # The broker has asked every client for its idle memory but this one.
+            if not arena._backend.trim(spare_reserved=True):
+                raise
+            grant, mapping = _begin(session, space, name, size)
+        draft = grant.segment.id
         try:
             try:
                 _copy(arena, mapping.address, placed)
@@ -68,12 +76,21 @@ def publish(arena: Arena, name: str, contents: Mapping[str, Any]) -> None:
                 space.unmap(mapping)
             require_live(**{key: x for key, x in contents.items() if isinstance(x, Storage)})
             entries = [each.entry for each in placed]
-            commit = pb.CommitPublishRequest(name=name, segment_id=segment.id, arrays=entries)
-            session.call("CommitPublish", commit, nbytes=size)
-        except BaseException:
-            session.give_back([segment.id])
+            commit = pb.CommitPublishRequest(name=name, segment_id=draft, arrays=entries)
+            arena._require_open()
+            session.call("CommitPublish", commit, nbytes=size, channel=grant.channel)
+        except BaseException as error:
+            session.abandon(draft, error)
             raise
-        session.forget([segment.id])
+        session.forget(draft)
+
+
+def _begin(
+    session: Session, space: AddressSpace, name: str, size: int
+) -> tuple[Grant, SegmentMapping]:
+    request = pb.BeginPublishRequest(name=name, size=size)
+    with session.acquire("BeginPublish", request, size) as grant:
+        return grant, space.map_alone(grant.segment)
 
 
 def _source(arena: Arena, key: str, array: Any, held: contextlib.ExitStack) -> arrays.Source:
@@ -120,6 +137,11 @@ class _AttachedBlocks(Shadow):
     def idle(self) -> bool:
         return self._closed and not self._views
 
+    def captured(self) -> bool:
+        with contextlib.suppress(ArenaError):  # a failed device captures nothing
+            return any(map(self._device.capturing, self.known_streams()))
+        return False
+
     def free(self, block: int, site: int) -> None:
         if self.usable:
             self.end(block, "freed", site, 0)
@@ -149,8 +171,9 @@ class _AttachedBlocks(Shadow):
 
     def unmap(self) -> None:
         await_streams(self._device, self.known_streams())
-        with contextlib.suppress(DeviceError):
-            self._space.unmap(self.mapping)
+        if self._space.mappings:  # unless an interrupted call got this far
+            with contextlib.suppress(DeviceError):
+                self._space.unmap(self.mapping)
 
 
 class _Attachment(Owner):
@@ -169,30 +192,41 @@ def attach(arena: Arena, name: str) -> dict[str, Storage]:
     request = pb.AttachRequest(name=limits.check_name(name, "a buffer's name"))
     if arena._engine.capturing(arena.stream.handle):
         raise CaptureError("nothing can be attached during a capture")
-    with arena._session.acquire("Attach", request) as (reply, segment):
-        layouts = [_layout(name, entry) for entry in reply.arrays]
-        blocks = _AttachedBlocks(arena, segment)
-    owner, found = _Attachment(arena, blocks), {}
-    for number, (entry, (shape, dtype)) in enumerate(zip(reply.arrays, layouts, strict=True), 1):
-        address = blocks.mapping.address + entry.offset
-        info = BlockInfo(number, address, entry.nbytes, persistent=True)
-        blocks.entries[number] = Entry(info, [arena.stream.handle])
-        blocks.wanted.add(number)
-        found[entry.key] = owner._wrap(number, address, entry.nbytes, shape, dtype)
-    arena._tenancy.attachments.add(blocks)
-    if not found or arena._tenancy.closed:
-        blocks.close(0, 0)
-        arena._tenancy.alarm.ring()
+    with arena._session.acquire("Attach", request) as grant:
+        entries = grant.reply.arrays
+        layouts = [_layout(name, entry) for entry in entries]
+        blocks = _AttachedBlocks(arena, grant.segment)
+    found: dict[str, Storage] = {}
+    try:
+        owner = _Attachment(arena, blocks)
+        for number, (entry, (shape, dtype)) in enumerate(zip(entries, layouts, strict=True), 1):
+            address = blocks.mapping.address + entry.offset
+            info = BlockInfo(number, address, entry.nbytes, persistent=True)
+            blocks.entries[number] = Entry(info, [arena.stream.handle])
+            found[entry.key] = owner._wrap(number, address, entry.nbytes, shape, dtype)
+            blocks.wanted.add(number)
+    finally:
+        arena._tenancy.attachments.add(blocks)
+        if not blocks.wanted or arena._tenancy.closed:
+            blocks.close(0, 0)
+            arena._tenancy.alarm.ring()
+    arena._require_open()
     return found
 
 
 def _layout(name: str, entry: pb.Array) -> tuple[tuple[int, ...], arrays.Dtype]:
     """Read what another client wrote, which the broker has checked only against the segment."""
     try:
-        dtype = arrays.as_dtype(entry.dtype)
-        shape = arrays.as_shape(list(entry.shape), dtype.itemsize)
-        if math.prod(shape) * dtype.itemsize != entry.nbytes or entry.offset % dtype.alignment:
+        shape, dtype, nbytes = _parse(tuple(entry.shape), entry.dtype)
+        if nbytes != entry.nbytes or entry.offset % dtype.alignment:
             raise ValueError("its size or alignment does not match its shape and dtype")
     except (TypeError, ValueError) as error:
         raise ArenaError(f"array {entry.key!r} of buffer {name!r} is malformed: {error}") from None
     return shape, dtype
+
+
+@functools.lru_cache(256)  # a model's layers repeat a few shapes
+def _parse(extents: tuple[int, ...], spelling: str) -> tuple[tuple[int, ...], arrays.Dtype, int]:
+    dtype = arrays.as_dtype(spelling)
+    shape = arrays.as_shape(extents, dtype.itemsize)
+    return shape, dtype, math.prod(shape) * dtype.itemsize

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import ctypes
 import os
@@ -17,6 +18,8 @@ from arena_client.transport.forks import gate
 from arena_client.transport.status import NoAnswerError, to_exception
 from arena_core.errors import ArenaError, BrokerUnavailableError
 from arena_proto import addresses, arena_pb2_grpc, limits, link_pb2
+
+_MOST_DESCRIPTORS = 3  # in one packet: an arena's notices, lock and counters
 
 GRPC_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # a forked child must not find its parent's connection
@@ -52,14 +55,15 @@ class Channel:
         with gate:
             self._link = open_link(path, timeout)
             gate.watched.add(self)
-            try:
-                greeting = link_pb2.Greeting.FromString(self._receive()[0])
-                if greeting.refusal:
-                    raise ArenaError(f"the broker refused the connection: {greeting.refusal}")
-            except BaseException:
-                self._link.close()
-                raise
-            self.ticket, self.boot_id = greeting.ticket, greeting.boot_id
+        try:  # outside the gate, so that a stopped broker holds up no fork
+            greeting = link_pb2.Greeting.FromString(self._receive()[0])
+            if greeting.refusal:
+                raise ArenaError(f"the broker refused the connection: {greeting.refusal}")
+        except BaseException:
+            self.close()
+            raise
+        self.ticket, self.boot_id = greeting.ticket, greeting.boot_id
+        with gate:
             self._grpc = grpc.insecure_channel(addresses.grpc_target(path), GRPC_OPTIONS)
             self._stub = arena_pb2_grpc.ArenaServiceStub(self._grpc)  # type: ignore[no-untyped-call]
 
@@ -103,22 +107,28 @@ class Channel:
                     os.close(late)
         if answer.error:
             raise BrokerUnavailableError(answer.error)
-        if not fds:
-            raise ArenaError("this process has no file descriptors left to receive a segment")
+        if len(fds) < (_MOST_DESCRIPTORS if request.files else 1):
+            for fd in fds:
+                os.close(fd)
+            raise ArenaError("this process has no file descriptors left; raise `ulimit -n`")
         return fds
 
     def _receive(self) -> tuple[bytes, list[int]]:
-        try:
-            packet, fds, _, _ = socket.recv_fds(self._link, limits.PACKET_BYTES, 3)
+        fds = array.array("i")
+        room = socket.CMSG_LEN(_MOST_DESCRIPTORS * fds.itemsize)
+        try:  # socket.recv_fds drops its flags, so a program started meanwhile would inherit these
+            packet, extras, _, _ = self._link.recvmsg(
+                limits.PACKET_BYTES, room, socket.MSG_CMSG_CLOEXEC
+            )
         except TimeoutError:
             raise NoAnswerError(f"the broker at {self.path} did not answer in time") from None
         except OSError:
-            packet, fds = b"", []
+            packet, extras = b"", []
         if not packet:
             raise NoAnswerError(f"the broker at {self.path} has gone away")
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        return packet, fds
+        for _, _, data in extras:
+            fds.frombytes(data)
+        return packet, list(fds)
 
     def close(self) -> None:
         self._closed = True

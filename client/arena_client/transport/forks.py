@@ -31,31 +31,33 @@ class _Gate:
         )
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
+        # Taken directly, since a signal can interrupt a Condition's own __enter__ with it held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._inside: list[int] = []
         self._forking: list[int] = []
 
     def __enter__(self) -> None:
         me = threading.get_ident()
-        with self._changed:
+        with self._lock:
             while self._forking and me not in self._inside and me not in self._forking:
                 self._changed.wait()
             self._inside.append(me)
 
     def __exit__(self, *_: object) -> None:
-        with self._changed:
+        with self._lock:
             self._inside.remove(threading.get_ident())
             if self._forking:
                 self._changed.notify_all()
 
     def _shut(self) -> None:
         me = threading.get_ident()
-        with self._changed:
+        with self._lock:
             self._forking.append(me)
             self._changed.wait_for(lambda: set(self._inside) <= {me}, _LONGEST_WAIT_SECONDS)
 
     def _open(self) -> None:
-        with self._changed:
+        with self._lock:
             self._forking.remove(threading.get_ident())
             self._changed.notify_all()
 

@@ -11,10 +11,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from arena_client.transport.channel import Channel
 from arena_client.transport.forks import gate
+from arena_client.transport.holdings import Holdings
 from arena_client.transport.status import NoAnswerError
 from arena_core.devices.base import Segment
 from arena_core.errors import ArenaError, BrokerUnavailableError
@@ -22,9 +23,24 @@ from arena_proto import arena_pb2 as pb
 from arena_proto import link_pb2
 
 _SLOWEST_BYTES_PER_SECOND = 50e6  # a deadline grows with the memory that a call touches
+_POLL_SECONDS = 0.05
+_OVERSLEPT_SECONDS = 0.5  # a deadline missed by more than this means that the process was stopped
+
+
+class Grant(NamedTuple):
+    reply: Any
+    segment: Segment
+    channel: Channel  # to the broker that made it
 
 
 class Session:
+    """Any thread may use it.
+
+    Attributes:
+        wake: Called when there is something for the arena's listener to do.
+        mapped: Lists the leased segments that the arena is using.
+    """
+
     def __init__(self, path: Path, request: pb.OpenArenaRequest, timeout: float) -> None:
         self.path = path
         self.timeout = timeout
@@ -32,11 +48,12 @@ class Session:
         self.inherited = False
         self.lost: str | None = None  # why the arena is gone for good
         self.connected = threading.Event()
-        self.leased: dict[int, int] = {}  # sizes by segment id
-        self.attached: list[tuple[int, int]] = []
+        self.holdings = Holdings()
+        self.wake: Callable[[], None] = lambda: None
+        self.mapped: Callable[[], list[int]] = list
         self._request = request
-        self._holdings = threading.RLock()  # keeps the two above still while they are declared
-        self._unreturned: list[int] = []
+        self._ended = False
+        self._mismatched = False  # the present broker's segments are of no use here
         self._lock_file: BinaryIO | None = None
         gate.watched.add(self)
         self.channel = Channel(path, timeout)
@@ -75,20 +92,21 @@ class Session:
             channel.close()
             self.lost = f"the broker at {self.path} ended this arena and took its memory back"
             return
-        with self._holdings:
-            request = pb.OpenArenaRequest()
-            request.CopyFrom(self._request)
-            request.quota, request.poison = self.terms.quota, self.terms.poison
-            request.debug = self.terms.debug
-            request.resume.token = self.token
-            request.resume.leased.extend(pb.Segment(id=i, size=n) for i, n in self.leased.items())
-            request.resume.attached.extend(pb.Segment(id=i, size=n) for i, n in self.attached)
+        request = pb.OpenArenaRequest()
+        request.CopyFrom(self._request)
+        request.quota, request.poison = self.terms.quota, self.terms.poison
+        request.debug = self.terms.debug
+        request.resume.token = self.token
+        with self.holdings.lock:
+            request.resume.leased.extend(self.holdings.leased)
+            request.resume.attached.extend(self.holdings.attached)
             terms = self._open(channel, request)
-            if (terms.device.uuid, terms.handles) != (self.terms.device.uuid, self.terms.handles):
-                channel.close()
-                raise ArenaError("the new broker serves another device or kind of handle")
-            self.channel, self._unreturned = channel, []
+            # It stays connected even to a broker that it cannot use, which must count its memory.
+            self._mismatched = len({(t.device.uuid, t.handles) for t in (terms, self.terms)}) > 1
+            self.channel, self.holdings.doubtful = channel, False
             self.connected.set()
+
+    # Calls.
 
     def call(
         self,
@@ -98,6 +116,7 @@ class Session:
         nbytes: int = 0,
         waits: bool = False,
         consume: Callable[[Any], Any] | None = None,
+        channel: Channel | None = None,
     ) -> Any:
         """Call the broker about this arena.
 
@@ -107,64 +126,94 @@ class Session:
             nbytes: How much memory the call may touch.
             waits: Whether it may wait for other clients' memory.
             consume: Reads a streamed reply.
+            channel: For a call that only one run of the broker can make sense of.
         """
-        self._await_broker(time.monotonic() + self.timeout)
+        deadline = time.monotonic() + self.timeout
+        channel = channel or self._await_broker(deadline)
+        return self._send(
+            channel, method, request, deadline + self._allowance(nbytes, waits), consume
+        )
+
+    def _allowance(self, nbytes: int, waits: bool) -> float:
+        return nbytes / _SLOWEST_BYTES_PER_SECOND + 3 * self.terms.trim_wait_seconds * waits
+
+    def _send(
+        self,
+        channel: Channel,
+        method: str,
+        request: Any,
+        deadline: float,
+        consume: Callable[[Any], Any] | None = None,
+    ) -> Any:
         if hasattr(request, "token"):
             request.token = self.token
-        timeout = self.timeout + nbytes / _SLOWEST_BYTES_PER_SECOND
-        timeout += 3 * self.terms.trim_wait_seconds * waits
         self.rpcs += 1
-        return self.channel.call(method, request, min(timeout, 1e6), consume)
+        timeout = min(max(deadline - time.monotonic(), _POLL_SECONDS), 1e6)
+        return channel.call(method, request, timeout, consume)
 
-    def _await_broker(self, deadline: float) -> None:
-        while not (self.connected.is_set() or self.lost) and time.monotonic() < deadline:
-            self.connected.wait(0.05)
-        if self.lost:
-            raise BrokerUnavailableError(self.lost)
-        if not self.connected.is_set():
-            raise BrokerUnavailableError(
-                f"the broker at {self.path} has gone away, and none took its place within "
-                f"{self.timeout:g} s"
-            )
+    def _await_broker(self, deadline: float) -> Channel:
+        while True:
+            if self.lost:
+                raise BrokerUnavailableError(self.lost)
+            if self._ended:
+                raise ArenaError("the arena is closed")
+            if self.connected.is_set():
+                return self.channel
+            if time.monotonic() >= deadline:
+                raise BrokerUnavailableError(
+                    f"the broker at {self.path} has gone away, and none took its place within "
+                    f"{self.timeout:g} s"
+                )
+            self.connected.wait(_POLL_SECONDS)
+
+    # Segments.
 
     @contextlib.contextmanager
-    def acquire(self, method: str, request: Any, nbytes: int = 0) -> Iterator[tuple[Any, Segment]]:
-        """Make a call that grants a segment, and give the reply and the segment, to be mapped.
+    def acquire(self, method: str, request: Any, nbytes: int = 0) -> Iterator[Grant]:
+        """Make a call that grants a segment, to be mapped in the block.
 
         It rides out a restart of the broker. If the block raises, the segment is returned.
         """
-        self._retry_unreturned()
-        deadline = time.monotonic() + self.timeout
+        allowance = self._allowance(nbytes, waits=method != "Attach")
+        deadline, renewed = time.monotonic() + self.timeout, False
         with contextlib.ExitStack() as stack:
             while True:
-                self._await_broker(deadline)
                 try:
-                    granted = stack.enter_context(self._acquire_once(method, request, nbytes))
+                    attempt = self._acquire_once(method, request, deadline, allowance)
+                    grant = stack.enter_context(attempt)
                     break
-                except NoAnswerError:
-                    if time.monotonic() >= deadline:
+                except BrokerUnavailableError:
+                    late = time.monotonic() - deadline
+                    if late > allowance + _OVERSLEPT_SECONDS and not renewed:
+                        deadline, renewed = time.monotonic() + self.timeout, True
+                    elif late >= 0 or self.lost or self._mismatched:
                         raise
-                    time.sleep(0.02)
-            yield granted
+                    time.sleep(_POLL_SECONDS)
+            yield grant
 
     @contextlib.contextmanager
     def _acquire_once(
-        self, method: str, request: Any, nbytes: int
-    ) -> Iterator[tuple[Any, Segment]]:
-        channel = self.channel
-        reply = self.call(method, request, nbytes=nbytes, waits=True)
-        with self._holdings:
-            if channel is not self.channel:
-                raise NoAnswerError(f"the broker at {self.path} was replaced during the call")
-            if method == "LeaseSegment":
-                self.leased[reply.segment.id] = reply.segment.size
-            else:
-                self.attached.append((reply.segment.id, reply.segment.size))
+        self, method: str, request: Any, deadline: float, allowance: float
+    ) -> Iterator[Grant]:
+        channel = self._await_broker(deadline)
+        if self._mismatched:
+            raise BrokerUnavailableError(
+                f"the broker now at {self.path} serves another device or kind of handle than the "
+                "one that this arena was opened on"
+            )
+        self.square_up(deadline)
+        with self._changing():
+            reply = self._send(channel, method, request, deadline + allowance)
+            with self.holdings.lock:
+                if channel is not self.channel:
+                    raise NoAnswerError(f"the broker at {self.path} was replaced during the call")
+                self.holdings.add(reply.segment, leased=method == "LeaseSegment")
         try:
             with self.opened(reply.segment, channel) as segment:
-                yield reply, segment
-        except BaseException:
-            self.give_back([reply.segment.id])
+                yield Grant(reply, segment, channel)
+        except BaseException as error:
+            if reply.segment.id not in self.mapped():
+                self.abandon(reply.segment.id, error)
             raise
 
     @contextlib.contextmanager
@@ -179,37 +228,67 @@ class Session:
             finally:
                 os.close(fd)
 
-    def forget(self, segment_ids: Sequence[int]) -> None:
-        """Stop counting these segments as held, without telling the broker."""
-        with self._holdings:
-            for each in segment_ids:
-                if self.leased.pop(each, None) is None:
-                    entry = next((entry for entry in self.attached if entry[0] == each), None)
-                    if entry:
-                        self.attached.remove(entry)
-
     def give_back(self, segment_ids: Sequence[int]) -> None:
-        """Return unmapped segments. It never raises: a new broker is told what is still held."""
-        leased = [each for each in segment_ids if each in self.leased]
-        self.forget(segment_ids)
-        if not self._try_return(segment_ids):
-            self._unreturned += leased
+        """Return unmapped segments. It never raises: the broker hears later, if not now."""
+        if not segment_ids:
+            return
+        with contextlib.suppress(ArenaError), self._changing():
+            with self.holdings.lock:  # a new broker is either told of a hold or asked to end it
+                self.holdings.forget(segment_ids)
+                channel = self.channel if self.connected.is_set() and not self.lost else None
+            if channel:
+                request = pb.ReturnSegmentsRequest(segment_ids=segment_ids)
+                self.call("ReturnSegments", request, channel=channel)
+        if not self.holdings.ids():
+            self.wake()  # it may have been all that a closed arena was waiting for
 
-    def _retry_unreturned(self) -> None:
-        waiting, self._unreturned = self._unreturned, []
-        if not self._try_return(waiting):
-            self._unreturned += waiting
+    def forget(self, segment_id: int) -> None:
+        """Note that the broker has ended a hold."""
+        self.holdings.forget([segment_id])
+        self.wake()
 
-    def _try_return(self, segment_ids: Sequence[int]) -> bool:
-        """False if the broker may not have heard."""
+    def abandon(self, segment_id: int, error: BaseException) -> None:
+        """Return a segment whose use failed, without waiting again for a silent broker."""
+        if isinstance(error, NoAnswerError | KeyboardInterrupt):
+            self.holdings.forget([segment_id])
+            self._doubt()
+        else:
+            self.give_back([segment_id])
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Goes round a call that changes what is held, and whose answer may be lost."""
         try:
-            if segment_ids and self.connected.is_set():
-                self.call("ReturnSegments", pb.ReturnSegmentsRequest(segment_ids=segment_ids))
-        except ArenaError as error:
-            return not isinstance(error, NoAnswerError)
-        return True
+            with self.holdings.changing():
+                yield
+        except BaseException as error:
+            if isinstance(error, NoAnswerError) or not isinstance(error, ArenaError):
+                self._doubt()
+            raise
+
+    def _doubt(self) -> None:
+        with self.holdings.lock:
+            self.holdings.doubtful = True
+        self.wake()
+
+    def square_up(self, deadline: float | None = None) -> None:
+        """After a lost answer, have the broker take back whatever is not held here."""
+        holdings = self.holdings
+        if not holdings.doubtful:
+            return
+        with holdings.lock, contextlib.suppress(ArenaError):
+            if holdings.doubtful and holdings.steady and self.connected.is_set() and not self.lost:
+                held = pb.ReturnSegmentsRequest.Held(segment_ids=holdings.ids())
+                request = pb.ReturnSegmentsRequest(all_except=held)
+                deadline = deadline or time.monotonic() + self.timeout
+                self._send(self.channel, "ReturnSegments", request, deadline)
+                holdings.doubtful = False
+
+    # The end.
 
     def end(self) -> None:
+        self._ended = True
+        self.wake, self.mapped = lambda: None, list  # the arena's descriptors need no collector
         self.connected.clear()
         self.channel.close()
         self._close_files()
