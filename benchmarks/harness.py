@@ -143,6 +143,12 @@ def number(value: float) -> str:
     return f"{value:.{1 if value >= 10 else 3 if 0.99 <= value < 1.2 or value < 0.1 else 2}f}"
 
 
+def size_name(nbytes: int) -> str:
+    """``4 KiB``, to the nearest whole unit."""
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 2)
+    return f"{nbytes / 1024**power:,.0f} {('B', 'KiB', 'MiB')[power]}"
+
+
 def duration(seconds: float) -> str:
     for unit, scale in (("ns", 1e9), ("µs", 1e6), ("ms", 1e3)):
         if seconds * scale < 999.5:
