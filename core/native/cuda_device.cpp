@@ -9,6 +9,7 @@ namespace {
 // From cuda.h.
 constexpr int kInvalidContext = 201, kNotReady = 600, kCaptureImplicit = 906;
 constexpr int kCaptureModeRelaxed = 2;
+constexpr Stream kLegacyStream = 1;
 constexpr unsigned kEventDisableTiming = 2, kEventWaitExternal = 1;
 
 constexpr unsigned kMaxGrid = 1 << 16;
@@ -124,7 +125,9 @@ u64 CudaDevice::capture_of(Stream stream) {
   const auto ask = [&] {
     return cuStreamGetCaptureInfo(stream, &capturing, &id, nullptr, nullptr, nullptr);
   };
-  int status = ask();
+  u64 current = setup_.context;
+  if (stream == kLegacyStream) cuCtxGetCurrent(&current);  // that handle means the current one's
+  int status = current == setup_.context ? ask() : kInvalidContext;
   if (status == kInvalidContext) {
     const Bound bound(*this);
     status = ask();
