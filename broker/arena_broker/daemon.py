@@ -122,6 +122,7 @@ class Daemon:
         await self._server.start()
         self._announce()
         self._registry.tasks.start(self._registry.sweep())
+        self._registry.tasks.start(self._registry.collect_closed_engines())
         if self._terms.device.ordinal is not None:
             self._registry.tasks.start(self._watch_device())
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import secrets
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -29,6 +31,7 @@ from arena_proto import arena_pb2 as pb
 from arena_proto import limits
 
 _SWEEP_SECONDS = 0.2
+_COLLECT_SECONDS = 1.0
 
 
 class Registry:
@@ -53,6 +56,7 @@ class Registry:
         self.draining = False
         self.failure: str | None = None  # the device's sticky error
         self._holdings = holdings
+        self._closed_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
     def add_survivors(self, found: Iterable[tuple[HoldingsFile, Holdings]]) -> None:
         for file, holdings in found:
@@ -206,6 +210,7 @@ class Registry:
         client.account.ask_to_trim = None
         if client.hosted:
             await client.hosted.close()
+            self._closed_engines.add(client.hosted.engine)
         await self._release_except(client.account, keep)
         await self._forget_if_empty(client)
 
@@ -249,6 +254,17 @@ class Registry:
                 if client.tally.baseline is None:
                     client.stats()
                 self._expire_if_due(client)
+
+    async def collect_closed_engines(self) -> None:
+        """Free engines that a failed call's traceback holds in a cycle, for ever.
+
+        Each has a descriptor, a stream and a block table, and an idle process never collects.
+        """
+        gc.freeze()  # so that a collection skips all that starting up made
+        while True:
+            await asyncio.sleep(_COLLECT_SECONDS)
+            if self._closed_engines:
+                gc.collect()
 
     def _expire_if_due(self, client: Client) -> None:
         hosted, ttl = client.hosted, self.terms.config.ttl

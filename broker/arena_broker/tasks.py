@@ -55,7 +55,7 @@ class Tasks:
 
         async def abandon() -> None:
             await asyncio.wait([task])
-            if undo and not task.cancelled() and not task.exception():
+            if not task.cancelled() and not task.exception() and undo:  # asking marks it as seen
                 await undo(task.result())
 
         try:
