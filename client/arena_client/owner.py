@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from arena_client.interfaces import BlockTable
 from arena_client.reporter import Reporter
-from arena_client.streams import StreamTable
 from arena_client.transport.session import Session
 from arena_core import _native
 from arena_core.access import Access
@@ -44,7 +43,7 @@ class Owner(_Allocator):
         self._session = session
         self._reporter = reporter
         self._debug = debug
-        self._streams = StreamTable(device, blocks.known_streams)
+        self._streams = access.streams
         if debug:
             self._use_sites(reporter.sites)
 

@@ -123,11 +123,13 @@ class Capture:
         arena._require_open()
         if self._id:
             raise CaptureError("a capture is entered once; make a new one")
-        own = arena.stream.handle
-        # A graph cannot wait for work from before its capture, such as a poison fill.
-        if arena._device.ordinal is not None and not arena._engine.capturing(own):
-            arena.stream.synchronize()
+        on_cuda = arena._device.ordinal is not None
+        may_wait = on_cuda and not arena._engine.capturing(arena.stream.handle)
         self._id = arena._engine.begin_capture()
+        # A graph cannot wait for work from before its capture, such as a poison fill. By now the
+        # arena's own stream follows all such work on free memory.
+        if may_wait:
+            arena._device.synchronize([arena.stream.handle], check=False)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -14,10 +14,18 @@ from arena_core.records import BlockInfo
 
 @dataclass(slots=True, eq=False)
 class Entry:
+    """Only death replaces ``info``, so that no other change, on any thread, can undo one."""
+
     info: BlockInfo
     streams: list[int]
     views: int = 0
+    view_site: int | None = None  # None until it has a raw view
+    pins: int = 0
     owned: bool = True  # a storage refers to it
+
+    def describe(self) -> BlockInfo:
+        viewed, site = self.view_site is not None, self.view_site or 0
+        return self.info._replace(views=self.views, pins=self.pins, viewed=viewed, view_site=site)
 
 
 class Shadow:
@@ -52,7 +60,12 @@ class Shadow:
 
     def info(self, block: int) -> BlockInfo | None:
         entry = self.entries.get(block)
-        return entry.info._replace(views=entry.views) if entry else None
+        return entry.describe() if entry else None
+
+    def stale_blocks(self) -> list[BlockInfo]:
+        """Return the dead blocks that raw views still hold."""
+        entries = self.entries.copy().values()
+        return [each.describe() for each in entries if each.views and each.info.fate != "live"]
 
     def end(self, block: int, fate: str, site: int, step: int, **more: str | int) -> None:
         entry = self.entries.get(block)
@@ -70,8 +83,7 @@ class Shadow:
 
     def add_view(self, block: int, site: int) -> bool:
         if held := self.hold(block):
-            entry = self.entries[block]
-            entry.info = entry.info._replace(viewed=True, view_site=site)
+            self.entries[block].view_site = site
         return held
 
     def drop_view(self, block: int) -> None:

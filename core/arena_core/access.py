@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from arena_core.devices.base import Device
 from arena_core.errors import CaptureError, UseAfterFreeError
 from arena_core.records import BlockInfo
+from arena_core.streams import StreamTable
 
 
 class Blocks(Protocol):
@@ -19,6 +20,7 @@ class Blocks(Protocol):
     def alive(self, block: int, /) -> bool: ...
     def info(self, block: int, /) -> BlockInfo | None: ...
     def streams_of(self, block: int, /) -> list[int]: ...
+    def known_streams(self) -> list[int]: ...
     def capturing(self, stream: int, /) -> bool: ...
 
 
@@ -32,6 +34,8 @@ class Extent(NamedTuple):
 
 class Access:
     def __init__(self, blocks: Blocks, device: Device) -> None:
+        # Here, since an engine outlives its arena object and waits for these streams at its end.
+        self.streams = StreamTable(device, blocks.known_streams)
         self._blocks = blocks
         self._device = device
         self._on_host = device.ordinal is None
@@ -99,17 +103,23 @@ class Access:
 
     def settle(self, *blocks: int) -> None:
         """Wait until the host may touch these blocks."""
-        if any(map(self._blocks.capturing, self._streams(blocks))):
+        streams = self._streams(blocks)
+        if not self._on_host and self._viewed(blocks):
+            streams += self.streams.kept_alive()  # a wait for the device breaks any capture on it
+        if any(map(self._blocks.capturing, streams)):
             raise CaptureError("the host cannot read or write device memory during a capture")
         self._device.hooks.run()
         self._wait(blocks)
 
     def _wait(self, blocks: Sequence[int], everything: bool = False) -> None:
-        # A raw view may have been used on any stream at all.
-        viewed = any(info.viewed for info in map(self._blocks.info, blocks) if info)
-        self._device.synchronize(None if viewed or everything else self._streams(blocks))
+        everything = everything or self._viewed(blocks)
+        self._device.synchronize(None if everything else self._streams(blocks))
         if not all(map(self._blocks.alive, blocks)):
             raise UseAfterFreeError("the block was reclaimed while its streams were awaited")
+
+    def _viewed(self, blocks: Sequence[int]) -> bool:
+        """Whether one ever had a raw view, which may have been used on any stream at all."""
+        return any(info.viewed for info in map(self._blocks.info, blocks) if info)
 
     def _streams(self, blocks: Sequence[int]) -> list[int]:
         return [stream for block in blocks for stream in self._blocks.streams_of(block)]

@@ -81,13 +81,15 @@ class AddressSpace:
             self._device.unmap(mapping.address, mapping.size)
             self._release_if_empty(mapping.region)
 
+    def all(self) -> list[Mapping]:
+        return list(self.mappings.values())
+
     def outside(self, spans: Sequence[tuple[int, int]]) -> list[Mapping]:
         """Return the mappings that lie under none of these spans."""
-        return [m for m in self.mappings.values() if not any(m.overlaps(*span) for span in spans)]
+        return [m for m in self.all() if not any(m.overlaps(*span) for span in spans)]
 
     def at(self, address: int) -> Mapping | None:
-        mappings = self.mappings.copy().values()
-        return next((each for each in mappings if each.overlaps(address, address + 1)), None)
+        return next((each for each in self.all() if each.overlaps(address, address + 1)), None)
 
     def _add(self, mapping: Mapping) -> Mapping:
         mapping.region.ends.add(mapping.address + mapping.size)

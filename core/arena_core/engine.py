@@ -47,6 +47,7 @@ class Engine:
         self.heap, self._dispose = device.new_heap(self.stream.handle, policy, secrets.randbits(31))
         self.supply = Supply(self.heap, device, source)
         self.access = Access(self.heap, device)
+        self.access.streams.note(self.stream)
         self._source = source
         self._name_holder = name_holder
 
@@ -170,7 +171,7 @@ class Engine:
         """End every block, and unmap all that no raw view or framework still holds."""
         streams = [self.stream.handle, *self.heap.known_streams()]
         await_streams(self.device, streams)  # queued host work may still need its storages
-        held = self.heap.close(site)
+        held = self.supply.close_heap(site)
         await_streams(self.device, streams)  # that work's frees may have queued fills
         self.supply.unmap_except(held)
         self._dispose()

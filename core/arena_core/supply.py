@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from arena_core._native import Heap
@@ -49,6 +49,20 @@ class Supply:
         # Never held while the broker is asked for anything: two clients that are both waiting
         # for memory must still be able to give each other their idle segments.
         self._mapping = threading.RLock()
+        self._changing = False
+
+    @contextlib.contextmanager
+    def _change(self) -> Iterator[bool]:
+        """Take the right to map and unmap, and say whether this interrupts another change.
+
+        A finalizer can allocate or trim at any point of its thread's own growth or trim.
+        """
+        with self._mapping:
+            interrupts, self._changing = self._changing, True
+            try:
+                yield interrupts
+            finally:
+                self._changing = interrupts
 
     def grow(self, size: int, stream: int, private: bool, wait: bool) -> None:
         """Add a segment that makes room for a block, unless there is room already."""
@@ -66,8 +80,8 @@ class Supply:
 
     def _plan(self, need: int, stream: int, private: bool) -> tuple[int, int]:
         with self._mapping:
-            held = sum(mapping.size for mapping in self.space.mappings.values())
-            if private or self._source.merges:
+            held = sum(mapping.size for mapping in self.space.all())
+            if (private or self._source.merges) and not self._changing:
                 region = self._region_with_room(private, round_up(need, _STEP) + held // 128)
                 if region:
                     need -= self._heap.free_below(region.top, stream, private)
@@ -79,25 +93,27 @@ class Supply:
 
     def _region_with_room(self, private: bool, size: int) -> Region | None:
         region = self._regions.get(private)
-        fits = region and region.ends and region.top + size <= region.base + region.size
+        # Never to the last byte, or free space could merge with the next region's.
+        fits = region and region.ends and region.top + size < region.base + region.size
         return region if fits else None
 
     def _add(self, segment: Segment, stream: int) -> None:
-        with self._mapping:
+        with self._change() as interrupts:
             if not self._heap.usable:
                 raise ArenaError("the arena was closed while it was growing")
-            if segment.ipc_handle:
+            alone = interrupts or bool(segment.ipc_handle)
+            if alone:
                 mapping = self.space.map_alone(segment)
             else:
                 region = self._region_with_room(segment.private, segment.size)
                 if not region:
                     # Twice the limit, because trimming leaves gaps below the top.
-                    size = max(2 * self._source.limit, segment.size, GIB)
+                    size = 2 * max(self._source.limit, segment.size)
                     region = self.space.new_region(round_up(size, GIB))
                     self._regions[segment.private] = region
                 mapping = self.space.map(segment, region, region.top)
             try:
-                self._heap.add_range(mapping.span, stream, mapping.private, mapping.region.reserved)
+                self._heap.add_range(mapping.span, stream, mapping.private, not alone)
             except CaptureError:
                 self.space.unmap(mapping)
                 raise
@@ -108,19 +124,21 @@ class Supply:
             span = self._heap.prepare(size, stream, private)
             if span:
                 end = span[0] + self._heap.footprint(size)
-                mappings = self.space.mappings.values()
+                mappings = self.space.all()
                 self._protected.update(m.segment_id for m in mappings if m.overlaps(span[0], end))
             return span is not None
 
     def trim(self, enough: int = 0, *, spare_reserved: bool = False) -> int:
         """Give back idle segments, the highest first, and return their bytes."""
         gone: list[Mapping] = []
-        with self._mapping:
+        with self._change() as interrupts:
+            if interrupts:
+                return 0
             spared = self._protected if spare_reserved else set()
             for private in (False, True):
                 mappings = {
                     mapping.span: mapping
-                    for mapping in self.space.mappings.values()
+                    for mapping in self.space.all()
                     if mapping.private == private and mapping.segment_id not in spared
                 }
                 missing = (enough or _EVERYTHING) - sum(mapping.size for mapping in gone)
@@ -132,9 +150,14 @@ class Supply:
             self._source.give_back([mapping.segment_id for mapping in gone])
         return sum(mapping.size for mapping in gone)
 
+    def close_heap(self, site: int) -> list[tuple[int, int]]:
+        """Close the heap, though not under a trim: that waits on an event of the heap's."""
+        with self._change():
+            return self._heap.close(site)
+
     def unmap_except(self, held: Sequence[tuple[int, int]]) -> None:
         """Once the heap is closed, unmap all that does not lie under one of these spans."""
-        with self._mapping:
+        with self._change():
             self._unmap(self.space.outside(held))
 
     def _unmap(self, mappings: Iterable[Mapping]) -> None:

@@ -110,6 +110,7 @@ class RemoteEngine:
         self.stream = device.new_stream()
         self.heap = RemoteHeap(session, device, wake)
         self.access = RemoteAccess(self.heap, device, session)
+        self.access.streams.note(self.stream)
         self._session = session
         self._name_holder = name_holder
         self._last_streams: list[int] = []
@@ -150,8 +151,12 @@ class RemoteEngine:
         refusal.args = (f"{refusal}. By call site: {listed}",)
 
     def trim(self, enough: int = 0, *, spare_reserved: bool = False) -> int:
-        if any(map(self.heap.capturing, self.heap.known_streams())):
+        streams = [self.stream.handle, *self.heap.known_streams()]
+        if any(map(self.heap.capturing, streams)):
             return 0
+        # As in lease mode, the program's own call waits for the CUDA work that could still use it.
+        if self.device.ordinal is not None and not spare_reserved:
+            self.device.synchronize(streams, check=False)
         request = pb.TrimRequest(enough=enough, spare_reserved=spare_reserved)
         trimmed: int = self.heap.call("Trim", request).trimmed_bytes
         return trimmed

@@ -20,7 +20,12 @@ from arena_core._native import COUNTERS, PERSISTENT
 from arena_core.devices.base import Device
 from arena_core.errors import ArenaError, BrokerUnavailableError, CaptureError
 from arena_core.records import BlockInfo, Corruption, Leak
+from arena_core.sizes import round_up
 from arena_proto import arena_pb2 as pb
+
+_ALIGNMENT = 256
+_CHANGES_LAYOUT = ("Alloc", "Reserve", "Trim")
+_UNDECLARED = "in rpc mode, a capture must be declared with arena.capture()"
 
 
 class RemoteHeap(Shadow):
@@ -35,6 +40,8 @@ class RemoteHeap(Shadow):
         self._outbox = Outbox(self.entries)
         self._scopes: dict[int, tuple[str, int, bool]] = {}  # name, depth, whether it is a step
         self._declared_capture = False
+        # Those of the blocks that died in that capture, when no stream could be waited for.
+        self._undrained: set[int] = set()
         self._skipped: list[int] = []
 
     # Calls.
@@ -65,19 +72,34 @@ class RemoteHeap(Shadow):
                 self._calling = outer
 
     def call(self, method: str, request: Any, **options: Any) -> Any:
+        with self.turn:
+            # Its segments would be mapped before those of the reply that it has overtaken.
+            if self._calling and method in _CHANGES_LAYOUT:
+                raise ArenaError(
+                    "in rpc mode, a finalizer or signal handler cannot allocate or trim while it "
+                    "interrupts another call of the same arena"
+                )
+            return self._call(method, request, **options)
+
+    def _call(self, method: str, request: Any, **options: Any) -> Any:
         with self.calling(request.deferred):
             reply = self._session.call(method, request, **options)
             if hasattr(reply, "effects") and reply.HasField("effects"):
-                self.corruptions += map(self.mirror.corruption, reply.effects.corruptions)
+                self.corruptions += map(self._corruption, reply.effects.corruptions)
                 try:
                     self.mirror.apply(reply.effects.layout)
                 except (ArenaError, OSError) as error:
                     raise NoAnswerError(f"a new segment could not be mapped: {error}") from error
             return reply
 
+    @property
+    def _cannot_wait(self) -> bool:
+        return self._declared_capture and self._device.ordinal is not None
+
     def _done(self, streams: tuple[int, ...]) -> bool:
-        if self._declared_capture and self._device.ordinal is not None:
-            return len(streams) <= 1  # one stream orders its own reuse, and nothing is filled
+        if self._cannot_wait:
+            self._undrained.update(streams)
+            return True
         try:
             return not any(map(self._device.capturing, streams)) and all(
                 map(self._device.idle, streams)
@@ -87,35 +109,42 @@ class RemoteHeap(Shadow):
 
     def drain(self) -> None:
         """Wait for this process's work on the arena. Never called with the turn held."""
-        if self._declared_capture and self._device.ordinal is not None:
+        if self._cannot_wait:
             return
         streams = self.known_streams()
         if any(map(self._device.capturing, streams)):
-            raise CaptureError("in rpc mode, a capture must be declared with arena.capture()")
+            raise CaptureError(_UNDECLARED)
         self._device.synchronize(streams, check=False)
 
+    def _awaited_streams(self) -> list[int]:
+        return list({stream for each in self._outbox.releases.copy() for stream in each.streams})
+
     def known_streams(self) -> list[int]:
-        waiting = {stream for each in self._outbox.releases.copy() for stream in each.streams}
-        return list(waiting.union(super().known_streams()))
+        return list(self._undrained.union(self._awaited_streams(), super().known_streams()))
 
     def _reclaim(self, method: str, request: Any, fate: str, **more: str | int) -> list[int]:
         self.drain()
         with self.turn:
             reply = self.call(method, request, nbytes=self._reserved_bytes())
             for block in reply.effects.dead:
+                if self._cannot_wait and (entry := self.entries.get(block)):
+                    self._undrained.update(entry.streams)
+                self._outbox.uncounted.pop(block, None)
                 self.end(block, fate, request.site, self.step, **more)
             self.step = getattr(reply, "step", self.step)
         return list(reply.effects.dead)
 
     def _reserved_bytes(self) -> int:
         poisoned = self._session.terms.poison != pb.POISON_OFF
-        return sum(each.size for each in self.mirror.space.mappings.values()) if poisoned else 0
+        return sum(each.size for each in self.mirror.space.all()) if poisoned else 0
 
     # Blocks.
 
     def alloc(self, size: int, stream: int, scope: int, site: int, flags: int) -> tuple[int, int]:
         persistent = bool(flags & PERSISTENT)
         request = pb.AllocRequest(sizes=[size], scope_id=scope, persistent=persistent, site=site)
+        if not self._declared_capture and self._device.capturing(stream):
+            raise CaptureError(_UNDECLARED)
         with self.turn:
             reply = self.call("Alloc", request, nbytes=size, waits=True)
             block, address = reply.block_ids[0], self.mirror.local(reply.addresses[0])
@@ -123,15 +152,15 @@ class RemoteHeap(Shadow):
                 block, address, size, persistent=persistent, born_step=self.step, born_site=site
             )
             self.entries[block] = Entry(info, [stream])
+            if self._undrained:  # it may have been given one of those blocks' memory
+                self._device.order([stream], after=self._undrained.copy())
         return block, address
 
     def free(self, block: int, site: int) -> None:
         if not self.usable:
             return
         entry = self.entries[block]
-        self._outbox.releases.append(Release(block, False, site, tuple(entry.streams)))
-        if not entry.info.pins:
-            self.end(block, "freed", site, self.step)
+        self._release(entry, site, dropped=False)
         # It may not wait or raise, so it is sent now only if nothing stands in the way.
         if self.turn.acquire(blocking=False):
             try:
@@ -144,9 +173,15 @@ class RemoteHeap(Shadow):
 
     def drop(self, block: int, site: int) -> None:
         if self.alive(block):
-            streams = tuple(self.entries[block].streams)
-            self._outbox.releases.append(Release(block, True, site, streams))
+            self._release(self.entries[block], site, dropped=True)
         self.disown(block)
+
+    def _release(self, entry: Entry, site: int, *, dropped: bool) -> None:
+        block = entry.info.id
+        if self.alive(block) and not entry.pins:
+            self.end(block, "dropped" if dropped else "freed", site, self.step)
+            self._outbox.uncounted[block] = round_up(entry.info.size, _ALIGNMENT)
+        self._outbox.releases.append(Release(block, dropped, site, tuple(entry.streams)))
 
     def add_view(self, block: int, site: int) -> bool:
         if not self.usable:
@@ -164,19 +199,15 @@ class RemoteHeap(Shadow):
         if self.usable:
             self._outbox.views_changed.add(block)
 
-    def _count_pins(self, block: int, change: int) -> None:
-        entry = self.entries[block]
-        entry.info = entry.info._replace(pins=entry.info.pins + change)
-
     def pin(self, block: int) -> None:
         with self.turn:
             self.call("Pin", pb.PinRequest(block_id=block))
-            self._count_pins(block, 1)
+            self.entries[block].pins += 1
 
     def unpin(self, block: int, site: int) -> None:
         self._reclaim("Unpin", pb.UnpinRequest(block_id=block, site=site), "freed")
         with self.turn:
-            self._count_pins(block, -1)
+            self.entries[block].pins -= 1
 
     def persist(self, block: int) -> None:
         self.call("Persist", pb.PersistRequest(block_id=block))
@@ -210,13 +241,21 @@ class RemoteHeap(Shadow):
     def begin_capture(self) -> int:
         with contextlib.suppress(CaptureError):  # the framework has begun, and has drained
             self.drain()
-        capture: int = self.call("BeginCapture", pb.BeginCaptureRequest()).capture_id
-        self._declared_capture = True
+        with self.turn:
+            capture: int = self.call("BeginCapture", pb.BeginCaptureRequest()).capture_id
+            self._declared_capture = True
         return capture
 
     def end_capture(self) -> None:
-        reply = self.call("EndCapture", pb.EndCaptureRequest())
-        self._declared_capture = False
+        # The broker is about to poison and reissue what died, and a stream outside the graph may
+        # still be using that.
+        with contextlib.suppress(ArenaError):
+            streams = self._undrained.union(self._awaited_streams())
+            self._device.synchronize([each for each in streams if not self._device.capturing(each)])
+        with self.turn:
+            reply = self.call("EndCapture", pb.EndCaptureRequest())
+            self._declared_capture = False
+            self._undrained.clear()
         if reply.skipped_fills:
             self._skipped.append(reply.skipped_fills)
 
@@ -249,18 +288,26 @@ class RemoteHeap(Shadow):
 
     def _blocks(self, request: pb.InspectRequest) -> list[BlockInfo]:
         with self.turn:
-            blocks = list(map(self.mirror.block, self.call("Inspect", request).blocks))
-        # Only this side knows where a view was made.
-        return [
-            block._replace(viewed=own.info.viewed, view_site=own.info.view_site)
-            if (own := self.entries.get(block.id))
-            else block
-            for block in blocks
-        ]
+            found = self.call("Inspect", request).blocks
+            return [self._with_views(self.mirror.block(each)) for each in found]
+
+    def _corruption(self, message: pb.Corruption) -> Corruption:
+        found = self.mirror.corruption(message)
+        return found._replace(block=found.block and self._with_views(found.block))
+
+    def _with_views(self, block: BlockInfo) -> BlockInfo:
+        """Add what only this side knows."""
+        own = self.info(block.id)
+        return block._replace(viewed=own.viewed, view_site=own.view_site) if own else block
 
     def counters(self) -> dict[str, int]:
-        stats = self.call("GetStats", pb.GetStatsRequest()).stats
-        return {name: int(getattr(stats, name)) for name in COUNTERS}
+        with self.turn:
+            stats = self.call("GetStats", pb.GetStatsRequest()).stats
+            uncounted = list(self._outbox.uncounted.values())
+        counters = {name: int(getattr(stats, name)) for name in COUNTERS}
+        counters["live_bytes"] -= sum(uncounted)
+        counters["live_blocks"] -= len(uncounted)
+        return counters
 
     def reset_peaks(self) -> None:
         self.call("Inspect", pb.InspectRequest(reset_peaks=True))

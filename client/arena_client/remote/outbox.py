@@ -26,6 +26,7 @@ class Outbox:
         self.releases: deque[Release] = deque()
         self.keeps: deque[tuple[int, int]] = deque()
         self.views_changed: set[int] = set()
+        self.uncounted: dict[int, int] = {}  # sizes of the dead that the broker takes to be live
         self._entries = entries
         self._reported_viewed: set[int] = set()
 
@@ -52,6 +53,7 @@ class Outbox:
         for _ in range(min(len(self.releases), limits.BATCH)):
             release = self.releases.popleft()
             if known_done(release.streams):
+                self.uncounted.pop(release.block, None)
                 into.releases.add(
                     block_id=release.block, dropped=release.dropped, site=release.site
                 )

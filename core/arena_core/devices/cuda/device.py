@@ -28,6 +28,7 @@ from arena_kernels import CHECK_KERNEL, FILL_KERNEL, CompileError, compile_kerne
 
 _log = logging.getLogger("arena")
 
+_NOT_CAPTURING, _CAPTURING = 0, 1  # the third state is a capture that has been broken
 _STAGING_BYTES = 4 * MIB
 _RESULT_BYTES = 2 * MIB  # 8 bytes for each check that has not been read yet
 
@@ -124,21 +125,25 @@ class CudaDevice(CudaSegments):
         return not status
 
     def capturing(self, stream: int) -> bool:
+        return self._capture_of(stream) != 0
+
+    def _capture_of(self, stream: int) -> int | None:
+        """Return the number of a stream's capture: 0 for none, None if the stream is unusable."""
         with self.context.bound() as driver:
-            status, state = driver.api.cuStreamIsCapturing(stream)
+            status, state, number, *_ = driver.api.cuStreamGetCaptureInfo(stream)
         if int(status) == CAPTURE_IMPLICIT:  # the legacy stream, while a blocking one captures
-            return True
-        driver.check("cuStreamIsCapturing", int(status))
-        return bool(int(state))
+            return None
+        driver.check("cuStreamGetCaptureInfo", int(status))
+        return {_NOT_CAPTURING: 0, _CAPTURING: int(number)}.get(int(state))
 
     def order(self, waiters: Iterable[int], after: Iterable[int]) -> None:
         waiters = set(waiters)
         for source in set(after):
             # An event cannot cross the edge of a capture: it would break it, or draw a stream in.
             others = waiters - {source}
-            if not others or self.capturing(source):
+            if not others or (capture := self._capture_of(source)) is None:
                 continue
-            others = {stream for stream in others if not self.capturing(stream)}
+            others = {stream for stream in others if self._capture_of(stream) == capture}
             if not others:
                 continue
             with self.context.bound() as driver:

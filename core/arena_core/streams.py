@@ -26,6 +26,11 @@ class StreamTable:
             self._recent[handle] = stream
         return handle
 
+    def kept_alive(self) -> list[int]:
+        """Return the handles that came with an object. A bare one may be destroyed by now."""
+        noted = self._older | self._recent
+        return [handle for handle, each in noted.items() if not isinstance(each, int)]
+
     def _prune(self) -> None:
         used = set(self._in_use())
         kept = {handle: each for handle, each in self._older.copy().items() if handle in used}
