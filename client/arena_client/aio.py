@@ -1,20 +1,22 @@
 """The client for asyncio. It is the same, but whatever can block in either mode is awaitable.
 
-Such calls run on the loop's default executor, in the calling task's scope. Cancelling one stops
-the wait, not the work.
+Such calls run on the loop's default executor, in the scope that they were written in, even if
+``gather`` or ``wait_for`` moves them to another task. Cancelling one stops the wait, not the
+work.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from arena_client import arena as blocking
-from arena_client import connecting, scopes, spawning, storage
+from arena_client import arrays, connecting, scopes, spawning, storage
 from arena_core._native import Sites
 
 __all__ = ["Arena", "Capture", "Scope", "Storage", "connect", "spawn"]
@@ -32,7 +34,7 @@ async def spawn(*arguments: Any, **options: Any) -> Arena:
     return Arena(await asyncio.to_thread(spawning.spawn, *arguments, **options))
 
 
-def _off_loop(arena: blocking.Arena, work: Callable[[], T]) -> asyncio.Future[T]:
+def _off_loop(arena: blocking.Arena, work: Callable[[], T]) -> Coroutine[Any, Any, T]:
     """Run work on another thread, as if from the caller's scope and line."""
     scope, site = arena._scope(), arena._site()
 
@@ -44,7 +46,22 @@ def _off_loop(arena: blocking.Arena, work: Callable[[], T]) -> asyncio.Future[T]
         finally:
             Sites.lend(0)
 
-    return asyncio.ensure_future(asyncio.to_thread(run))
+    return asyncio.to_thread(run)
+
+
+async def _to_its_end(
+    work: Coroutine[Any, Any, object], undo: Callable[[], Awaitable[object]] | None = None
+) -> None:
+    """Await work even if cancelled meanwhile, and in that case undo it."""
+    running = asyncio.ensure_future(work)
+    try:
+        await asyncio.shield(running)
+    except asyncio.CancelledError:
+        with contextlib.suppress(Exception):
+            await asyncio.shield(running)
+            if undo:
+                await undo()
+        raise
 
 
 def _unwrap(value: Any) -> Any:
@@ -53,11 +70,22 @@ def _unwrap(value: Any) -> Any:
     return value.blocking if isinstance(value, _Wrapper) else value
 
 
+def _with_its_stream(arena: blocking.Arena, value: Any) -> Any:
+    """Tie a GPU array to its framework's current stream, which another thread would not see."""
+    cupy = sys.modules.get("cupy")
+    on_gpu = getattr(value, "is_cuda", False) or (cupy and isinstance(value, cupy.ndarray))
+    return arrays.as_source(value, arena._device) if on_gpu else value
+
+
 def _awaitable(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
-    async def method(self: _Wrapper, /, *arguments: Any, **options: Any) -> Any:
-        call = getattr(self.blocking, name)
-        work = partial(call, *map(_unwrap, arguments), **_unwrap(options))
-        return self._wrap(await _off_loop(self._arena, work))
+    def method(self: _Wrapper, /, *arguments: Any, **options: Any) -> Coroutine[Any, Any, Any]:
+        def prepare(value: Any) -> Any:
+            copies_it = name in ("write", "from_array")
+            return _with_its_stream(self._arena, _unwrap(value)) if copies_it else _unwrap(value)
+
+        call, keywords = getattr(self.blocking, name), {k: prepare(v) for k, v in options.items()}
+        work = partial(call, *map(prepare, arguments), **keywords)
+        return _off_loop(self._arena, lambda: self._wrap(work()))
 
     method.__name__ = name
     return method
@@ -72,6 +100,9 @@ class _Wrapper:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.blocking, name)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self!r} cannot be pickled or copied")
 
     def __repr__(self) -> str:
         return f"<aio {self.blocking!r}>"
@@ -111,15 +142,9 @@ class Scope(_Wrapper):
         return storages[0] if len(storages) == 1 else storages
 
     async def __aenter__(self) -> Scope:
+        # A scope left open would keep its parent from closing.
         entering = _off_loop(self._arena, self.blocking._begin)
-        try:
-            await asyncio.shield(entering)
-        except asyncio.CancelledError:
-            # A scope left open would keep its parent from closing.
-            with contextlib.suppress(Exception):
-                await entering
-                await self._end(failed=True)
-            raise
+        await _to_its_end(entering, undo=partial(self._end, failed=True))
         self._arena._set_scope(self.blocking)
         return self
 
@@ -135,13 +160,8 @@ class Scope(_Wrapper):
         await self._end(failed=False)
 
     async def _end(self, *, failed: bool) -> None:
-        ending = _off_loop(self._arena, partial(self.blocking._end, failed=failed))
         try:
-            await asyncio.shield(ending)
-        except asyncio.CancelledError:
-            with contextlib.suppress(Exception):
-                await ending
-            raise
+            await _to_its_end(_off_loop(self._arena, partial(self.blocking._end, failed=failed)))
         finally:
             if not self.blocking._open:
                 self.blocking._leave()
@@ -151,11 +171,12 @@ class Capture(_Wrapper):
     release = _awaitable("release")
 
     async def __aenter__(self) -> Capture:
-        await _off_loop(self._arena, self.blocking.__enter__)
+        entering = _off_loop(self._arena, self.blocking.__enter__)
+        await _to_its_end(entering, undo=partial(self.__aexit__, asyncio.CancelledError))
         return self
 
     async def __aexit__(self, *failure: Any) -> None:
-        await asyncio.shield(_off_loop(self._arena, partial(self.blocking.__exit__, *failure)))
+        await _to_its_end(_off_loop(self._arena, partial(self.blocking.__exit__, *failure)))
 
 
 class Arena(_Wrapper):
