@@ -1,0 +1,1 @@
+"""The native heap and the engine, with no broker."""

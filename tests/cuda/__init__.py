@@ -1,0 +1,1 @@
+"""The CUDA layer, watched through the stand-in driver."""
