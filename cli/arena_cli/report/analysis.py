@@ -86,7 +86,7 @@ class Analysis:
             step = np.searchsorted(ends, trace.born, side="right")
             kinds = np.where(step == 0, 0, np.where(trace.died >= ends[step], 1, 2))
             return kinds, [((), label) for label in _LIFETIMES]
-        # Sites are instructions, and one line may have several.
+        # Two sites may read the same, as when a module is loaded twice.
         sites, of_block = np.unique(trace.sites, return_inverse=True)
         numbers: dict[Stack, int] = {}
         merged = [numbers.setdefault(trace.stacks.get(s, ()), len(numbers)) for s in sites.tolist()]
