@@ -1,0 +1,7 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - claim.yaml
+  - job.yaml
+configurations:
+  - references.yaml

@@ -1,0 +1,50 @@
+"""What a real API server makes of the manifests."""
+
+import json
+import os
+
+import pytest
+
+from tests.deploy.pods import KUSTOMIZE_BASES, documents, pod_spec
+from tests.deploy.processes import DEPLOY
+
+SIDECAR = DEPLOY / "kubernetes" / "sidecar"
+
+
+@pytest.mark.parametrize("base", KUSTOMIZE_BASES, ids=lambda path: path.name)
+def test_a_base_and_the_pod_it_would_make_are_accepted_as_restricted(api_server, base):
+    namespace = api_server.namespace()
+    api_server.kubectl("apply", "-n", namespace, "--validate=strict", "--kustomize", base)
+    api_server.create_pod(namespace, pod_spec(base))
+
+
+def test_the_executor_template_is_accepted_as_restricted(api_server):
+    api_server.create_pod(api_server.namespace(), pod_spec(DEPLOY / "spark" / "executor-pod.yaml"))
+
+
+def test_the_server_does_refuse_what_is_not_restricted(api_server):
+    namespace = api_server.namespace()
+    (job,) = [each for each in documents(SIDECAR) if each["kind"] == "Job"]
+    spec = job["spec"]["template"]["spec"]
+    del spec["initContainers"][0]["securityContext"]
+    with pytest.raises(AssertionError, match="violates PodSecurity"):
+        api_server.create_pod(namespace, spec)
+    with pytest.raises(AssertionError, match="would violate PodSecurity"):
+        api_server.kubectl("create", "-n", namespace, "--filename=-", input=json.dumps(job))
+
+
+@pytest.mark.parametrize("name", ["train.yaml", "gpu-check.yaml"])
+def test_a_dgx_spark_manifest_is_a_valid_pod(api_server, name):
+    # They are not for Kubernetes, and need hostPath, which only this level allows.
+    api_server.create_pod(api_server.namespace("privileged"), pod_spec(DEPLOY / "dgx-spark" / name))
+
+
+def test_both_containers_share_the_one_claim_under_an_overlays_prefix(tmp_path):
+    overlay = {"namePrefix": "mine-", "resources": [os.path.relpath(SIDECAR, tmp_path)]}
+    (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
+    (template,) = [each for each in documents(tmp_path) if each["kind"] == "ResourceClaimTemplate"]
+    spec = pod_spec(tmp_path)
+    (claim,) = spec["resourceClaims"]
+    assert claim["resourceClaimTemplateName"] == template["metadata"]["name"] == "mine-one-gpu"
+    for container in (*spec["initContainers"], *spec["containers"]):
+        assert container["resources"]["claims"] == [{"name": claim["name"]}]
