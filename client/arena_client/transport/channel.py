@@ -45,12 +45,17 @@ def open_link(path: Path, timeout: float) -> socket.socket:
     return link
 
 
+def _keep_for_ever(thing: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
 class Channel:
     def __init__(self, path: Path, timeout: float) -> None:
         self.path = path
         self.notices: socket.socket | None = None
         self._fetching = threading.RLock()
-        self._grpc: grpc.Channel | None = None
+        self._stubs: dict[bool, tuple[grpc.Channel, Any]] = {}  # the main thread's, and the rest's
+        self._dialling = threading.RLock()
         self._closed = False
         with gate:
             self._link = open_link(path, timeout)
@@ -63,9 +68,16 @@ class Channel:
             self.close()
             raise
         self.ticket, self.boot_id = greeting.ticket, greeting.boot_id
-        with gate:
-            self._grpc = grpc.insecure_channel(addresses.grpc_target(path), GRPC_OPTIONS)
-            self._stub = arena_pb2_grpc.ArenaServiceStub(self._grpc)  # type: ignore[no-untyped-call]
+
+    def _stub(self, main: bool) -> Any:
+        """Ctrl-C can leave a gRPC channel locked for ever, so the main thread shares with none."""
+        with self._dialling:
+            if self._closed:
+                raise NoAnswerError(f"the broker at {self.path} has gone away")
+            if main not in self._stubs:
+                channel = grpc.insecure_channel(addresses.grpc_target(self.path), GRPC_OPTIONS)
+                self._stubs[main] = channel, arena_pb2_grpc.ArenaServiceStub(channel)  # type: ignore[no-untyped-call]
+            return self._stubs[main][1]
 
     def call(
         self,
@@ -75,21 +87,29 @@ class Channel:
         consume: Callable[[Any], Any] | None = None,
     ) -> Any:
         """Make a call. ``consume`` reads a streamed reply."""
+        main = threading.current_thread() is threading.main_thread()
         with gate:
             try:
-                reply = getattr(self._stub, method)(request, timeout=timeout)
+                reply = getattr(self._stub(main), method)(request, timeout=timeout)
                 try:
                     return consume(reply) if consume else reply
                 finally:
                     if consume:
                         reply.cancel()
             except grpc.RpcError as failure:
+                failure.__traceback__ = None  # a streaming call raises itself, which is a cycle
                 error = to_exception(failure, self.path)
             except ValueError:
                 if not self._closed:
                     raise
                 error = NoAnswerError(f"the broker at {self.path} has gone away")
-        raise error  # out here, so that it keeps no gRPC object alive for a fork to copy
+            except (KeyboardInterrupt, SystemExit):
+                _keep_for_ever(self._stubs.pop(main, None))  # even closing it might hang
+                raise
+        try:
+            raise error  # out here, so that it keeps no gRPC object alive for a fork to copy
+        finally:
+            del error  # or its traceback would keep every caller's variables until a collection
 
     def fetch(self, request: link_pb2.Fetch) -> list[int]:
         """Return descriptors. The caller holds the fork gate until it has closed or kept them."""
@@ -131,18 +151,18 @@ class Channel:
         return packet, list(fds)
 
     def close(self) -> None:
-        self._closed = True
         with gate:
-            if self._grpc:
-                self._grpc.close()
+            with self._dialling:
+                self._closed = True
+            for channel, _ in list(self._stubs.values()):
+                channel.close()
             with contextlib.suppress(OSError):
                 self._link.shutdown(socket.SHUT_RDWR)
             with self._fetching:
                 self._close_sockets()
 
     def disown(self) -> None:
-        # Closing or collecting an inherited channel hangs the child, so it is never collected.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        _keep_for_ever(self)  # closing or collecting an inherited channel hangs the child
         self._close_sockets()
 
     def _close_sockets(self) -> None:
