@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     Dtype = np.dtype[Any]
 
 _MOST_AXES = 32
+_NO_MASKS = "storage has no mask; fill the masked elements first"
 
 
 def as_dtype(spelling: Any) -> Dtype:
@@ -95,9 +96,10 @@ def as_source(array: Any, device: Device, dtype: Dtype | None = None) -> Source:
     if cupy and isinstance(array, cupy.ndarray):
         if array.device.id != device.ordinal or not array.dtype.isnative:
             return _from_host(array.get(), None)
-        with array.device:
-            dense = array if array.flags.c_contiguous else cupy.ascontiguousarray(array)
-            stream = cupy.cuda.get_current_stream()
+        dense, stream = array, cupy.cuda.get_current_stream(device.ordinal)
+        if not array.flags.c_contiguous:
+            with array.device:
+                dense = cupy.ascontiguousarray(array)
         return Source(dense.data.ptr, array.shape, as_dtype(array.dtype), True, stream, dense)
     if hasattr(array, "__cuda_array_interface__"):
         return _from_interface(array, device)
@@ -119,8 +121,13 @@ def _from_torch(torch: Any, tensor: Any, device: Device) -> Source:
 def _from_interface(array: Any, device: Device) -> Source:
     interface = array.__cuda_array_interface__
     shape, dtype = tuple(interface["shape"]), as_dtype(interface["typestr"])
-    dense = tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
-    if device.ordinal is None or tuple(interface.get("strides") or dense) != dense:
+    if interface.get("mask") is not None:
+        raise TypeError(_NO_MASKS)
+    dense = 0 in shape or all(
+        shape[axis] == 1 or stride == math.prod(shape[axis + 1 :]) * dtype.itemsize
+        for axis, stride in enumerate(interface.get("strides") or ())
+    )
+    if device.ordinal is None or not dense:
         raise TypeError(
             f"a {type(array).__name__} in GPU memory must be C-contiguous and go to a GPU arena; "
             "cupy.asarray() lifts both limits"
@@ -133,6 +140,8 @@ def _from_host(array: Any, dtype: Dtype | None) -> Source:
 
     if isinstance(array, bytes):
         array = memoryview(array)
+    if (masked := sys.modules.get("numpy.ma")) and masked.is_masked(array):
+        raise TypeError(_NO_MASKS)
     plain = type(array) in (list, tuple, range, bool, int, float, complex)
     found = np.asarray(array)
     native = as_dtype(found.dtype if found.dtype.isnative else found.dtype.newbyteorder("="))

@@ -112,9 +112,14 @@ def as_dlpack(
     dl_device: tuple[int, int] | None,
     copy: bool | None,
 ) -> Any:
+    here = dlpack_device(storage)
+    there = here if dl_device is None else tuple(dl_device)
+    if copy or there != here:
+        if there != (_CPU, 0) or copy is False:
+            raise BufferError("a storage is exported where it is, or as a copy on the CPU")
+        export = storage.read().__dlpack__
+        return export(max_version=max_version) if max_version else export()
     owner, view = storage._owner, _hold(storage)
-    if copy or (dl_device is not None and tuple(dl_device) != dlpack_device(storage)):
-        raise BufferError("a storage is exported where it is, with no copy")
     if not owner._writable and (max_version or (0, 0))[0] < 1:
         raise BufferError("this consumer's DLPack cannot be told that the storage is read-only")
     source = _dlpack_source(storage, view, _dlpack_code(storage.dtype), owner._writable)
@@ -147,7 +152,7 @@ def cuda_array_interface(storage: Storage) -> dict[str, Any]:
         "version": 3,
         "shape": storage.shape,
         "typestr": storage.dtype.str,
-        "data": (storage._address, not owner._writable),
+        "data": (storage._address if storage.nbytes else 0, not owner._writable),
         "strides": None,
         "stream": streams[0],
     }
