@@ -68,7 +68,7 @@ def _clear_fft_plans() -> None:
     """Cached plans hold work areas, which would keep a closed arena's segments charged."""
     if fft := sys.modules.get("cupy.fft"):
         with contextlib.suppress(Exception):  # the device may have failed, and close() must go on
-            fft.config.clear_plan_cache()
+            fft.config.get_plan_cache().clear()
 
 
 def install(find: Callable[[int], Arena]) -> Callable[[], None]:

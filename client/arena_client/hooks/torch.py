@@ -143,7 +143,7 @@ def install() -> Delegate:
 
 
 def _address(library: ctypes.CDLL, symbol: str) -> int:
-    return ctypes.cast(getattr(library, symbol, None), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(library, symbol, 0), ctypes.c_void_p).value or 0
 
 
 def _out_of_memory_error(torch: Any) -> tuple[int, int]:

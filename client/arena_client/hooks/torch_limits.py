@@ -10,8 +10,6 @@ import logging
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import wrapt
-
 _log = logging.getLogger("arena")
 
 _NO_SHARING = (
@@ -26,6 +24,8 @@ def warn(message: str) -> None:
 
 
 def install(torch: Any) -> None:
+    import wrapt
+
     _turn_off_cudnn_autotuning(torch)
     wrapt.register_post_import_hook(_turn_off_compiled_graphs, "torch._inductor.cudagraph_trees")
     torch.UntypedStorage._share_cuda_ = _refuse_sharing
