@@ -72,9 +72,9 @@ class Sanitizer {
     std::vector<Piece> suspects;
   };
 
-  // A site's live bytes at step ends, since they last fell.
+  // A site's live bytes at step ends. A rise is a new peak.
   struct Trend {
-    u64 bytes = 0, sampled = 0;
+    u64 bytes = 0, sampled = 0, peak = 0, deepest_dip = 0;
     u64 rises = 0, first_step = 0, first_bytes = 0, last_step = 0;
   };
 

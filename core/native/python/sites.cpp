@@ -37,7 +37,7 @@ size_t Sites::Hash::operator()(const void* pointer) const {
 size_t Sites::Hash::operator()(const Stack& stack) const {
   u64 hash = 0;
   for (const Place& place : stack) {
-    hash = (hash + reinterpret_cast<u64>(place.code) + place.instruction) * kMixer;
+    hash = (hash + reinterpret_cast<u64>(place.code) + place.position) * kMixer;
   }
   return hash >> 32;
 }
@@ -95,12 +95,24 @@ SiteId Sites::here() noexcept {
   if (!stack[0].code) return 0;
   const auto known = numbers_.find(stack);
   if (known != numbers_.end()) return known->second;
-  if (sites_.size() >= kMaxEntries) return 0;
-  for (const Place& place : stack) {
-    if (place.code) codes_.push_back(nb::borrow(reinterpret_cast<PyObject*>(place.code)));
+  return numbers_.size() < kMaxEntries ? learn(stack) : 0;
+}
+
+// Stacks on the same lines share a site. Even one call has several instructions, because the
+// interpreter moves it when it specialises a loop.
+SiteId Sites::learn(const Stack& stack) {
+  Stack lines = stack;
+  for (Place& place : lines) {
+    if (place.code) place.position = PyCode_Addr2Line(place.code, place.position);
   }
-  sites_.push_back(stack);
-  return numbers_[stack] = static_cast<SiteId>(sites_.size() - 1);
+  const auto [entry, fresh] = by_lines_.emplace(lines, static_cast<SiteId>(sites_.size()));
+  if (fresh) {
+    for (const Place& place : lines) {
+      if (place.code) codes_.push_back(nb::borrow(reinterpret_cast<PyObject*>(place.code)));
+    }
+    sites_.push_back(lines);
+  }
+  return numbers_[stack] = entry->second;
 }
 
 std::vector<std::tuple<nb::object, int, nb::object>> Sites::frames(SiteId site) const {
@@ -108,8 +120,7 @@ std::vector<std::tuple<nb::object, int, nb::object>> Sites::frames(SiteId site) 
   if (site >= sites_.size()) return found;
   for (const Place place : Stack(sites_[site])) {
     if (!place.code) break;
-    found.emplace_back(nb::borrow(place.code->co_filename),
-                       PyCode_Addr2Line(place.code, place.instruction),
+    found.emplace_back(nb::borrow(place.code->co_filename), place.position,
                        nb::borrow(place.code->co_name));
   }
   return found;

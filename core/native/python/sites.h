@@ -36,9 +36,9 @@ class Sites {
 
   struct Place {
     PyCodeObject* code = nullptr;
-    int instruction = 0;
+    int position = 0;  // an instruction in numbers_, since that is quick to find; else a line
     bool operator==(const Place& other) const {
-      return code == other.code && instruction == other.instruction;
+      return code == other.code && position == other.position;
     }
   };
   using Stack = std::array<Place, kDepth>;
@@ -49,11 +49,12 @@ class Sites {
   };
 
   Stack walk();
+  SiteId learn(const Stack& stack);
   Origin origin_of(PyCodeObject* code);
 
   const std::vector<std::string> own_, libraries_;
   tsl::robin_map<const void*, Origin, Hash> origins_;
-  tsl::robin_map<Stack, SiteId, Hash> numbers_;
+  tsl::robin_map<Stack, SiteId, Hash> numbers_, by_lines_;
   std::vector<Stack> sites_;
   std::vector<nanobind::object> codes_;  // kept alive, so that their addresses stay theirs
 };
