@@ -98,7 +98,8 @@ def _classify(layout: Layout, words: Array, word: int, on_gpu: bool) -> tuple[Ar
     if dtype.kind == "c":
         half = np.dtype(f"{dtype.byteorder}f{dtype.itemsize // 2}")
         pairs = Layout(layout.address, (*layout.shape, 2), (*layout.strides, half.itemsize), half)
-        poison, derived, nans = (m.any(-1) for m in _classify(pairs, words, word, on_gpu))
+        masks = _classify(pairs, words, word, on_gpu)
+        poison, derived, nans = (np.asarray(mask.any(-1)) for mask in masks)
         return poison, derived & ~poison, nans & ~poison & ~derived
 
     def over(buffer: Array, element: Any, along: int = 0) -> Array:
@@ -132,5 +133,5 @@ def _payloads(floats: Array) -> Array:
 def _poison_payloads(word: int, dtype: np.dtype[Any]) -> Array:
     """Return what poison becomes as ``dtype``. A CPU keeps a NaN's payload through arithmetic."""
     poison = np.full(2, word, np.uint32)
-    sources = [poison.view(np.float32), poison.view(np.float64)]
+    sources: list[Array] = [poison.view(np.float32), poison.view(np.float64)]
     return _payloads(np.concatenate([each.astype(dtype) for each in sources]))

@@ -13,7 +13,7 @@ from arena_client.census import Array, Census, Tally, take_census
 from arena_client.subjects import Subject, locate
 from arena_core.access import Extent
 from arena_core.errors import ArenaError
-from arena_core.findings import Place, format_place
+from arena_core.findings import DEBUG_HINT, Place, format_place, format_places
 from arena_core.records import BlockInfo
 
 if TYPE_CHECKING:
@@ -58,13 +58,15 @@ class Explanation:
     related: tuple[Explanation, ...] = ()
 
     def _places(self) -> list[str]:
-        names = ("allocated", "viewed", "reclaimed", "asked")
-        return [line for name in names for line in format_place(name, getattr(self, name))]
+        life = format_places(self.allocated, self.viewed, self.reclaimed)
+        return [*life, *format_place("asked", self.asked)]
 
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self.summary}", *self._places()]
         for other in self.related:
             lines.append(textwrap.indent("\n".join([other.summary, *other._places()]), "  "))
+        if not (self.asked or self.allocated) and self.verdict not in ("live", "unknown"):
+            lines.append(f"  {DEBUG_HINT}")
         return "\n".join(lines)
 
 
@@ -73,8 +75,6 @@ def explain(arena: Arena, subject: Any) -> Explanation:
     if gone := arena._gone():
         raise gone
     told = _Inquiry(arena, locate(subject)).answer()
-    if not arena.debug and told.verdict not in ("live", "unknown"):
-        told = dataclasses.replace(told, summary=f"{told.summary}. Debug mode would name the lines")
     return dataclasses.replace(told, asked=arena._reporter.place(arena._site()))
 
 
@@ -122,11 +122,13 @@ class _Inquiry:
         found = list(blocks.values())
         if subject.on_gpu is not None:  # an array keeps hold of its block, as an address does not
             own = [block for block in found if block.framework and block.address == subject.base]
+            if subject.readable is not None:  # it owns its memory, so it is no view of a block
+                return own
             found = own or [block for block in found if block.views or block.framework] or found
         return sorted(found, key=lambda b: (b.fate == "live", b.died_step), reverse=True)
 
     def _stale(self) -> list[BlockInfo]:
-        return getattr(self._arena._engine, "stale_blocks", list)()
+        return self._arena._engine.stale_blocks()
 
     def _live(self) -> list[BlockInfo]:
         return self._arena._engine.live_blocks() if self._arena._engine.usable else []

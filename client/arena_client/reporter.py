@@ -23,15 +23,19 @@ def _new_sites() -> Sites:
     specs = filter(None, map(importlib.util.find_spec, _OWN_PACKAGES))
     own = [os.path.dirname(spec.origin) + os.sep for spec in specs if spec.origin]
     paths = sysconfig.get_paths()
-    folders = [paths["stdlib"], paths["purelib"], paths["platlib"], *site.getsitepackages()]
-    libraries = [folder + os.sep for folder in (*folders, site.getusersitepackages())]
-    return Sites(own, [*libraries, "<frozen ", "<__array_function__"])
+    # What only starts a program, or stands between two frames that matter, is never shown either.
+    own += [os.path.join(paths["stdlib"], name) for name in ("contextlib.py", "runpy.py")]
+    own += [os.path.join(paths["scripts"], "arena-broker"), "<frozen "]
+    folders = [paths[name] for name in ("stdlib", "purelib", "platlib", "scripts")]
+    folders += [*site.getsitepackages(), site.getusersitepackages()]
+    return Sites(own, [*(folder + os.sep for folder in folders), "<__array_function__"])
 
 
 class Reporter:
     def __init__(self) -> None:
         self.sites = _new_sites()
         self.found: list[Finding] = []  # in debug mode: the first thousand, without repeats
+        self._signatures: set[object] = set()
         self._unraised: list[Finding] = []
 
     def place(self, site_number: int) -> Place:
@@ -44,8 +48,8 @@ class Reporter:
     def _about(
         self, kind: str, summary: str, block: BlockInfo, used: int, offset: int | None = None
     ) -> Finding:
-        sites = (block.born_site, block.view_site, block.died_site, used)
-        return Finding(kind, summary, block.size, offset, *map(self.place, sites))
+        born, viewed, died = map(self.place, (block.born_site, block.view_site, block.died_site))
+        return Finding(kind, summary, block.size, offset, born, viewed, died, self.place(used))
 
     def use_after_free(self, block: BlockInfo, use: str, site_number: int) -> Finding:
         summary = f"{use}, which was reclaimed by {block.cause}"
@@ -73,10 +77,12 @@ class Reporter:
             f"one call site holds {format_size(found.nbytes)}, and has grown by "
             f"{format_size(found.bytes_per_step)} a step for {found.steps} steps"
         )
-        return Finding("leak", summary, found.nbytes, allocated=self.place(found.site))
+        place, rate = self.place(found.site), found.bytes_per_step
+        return Finding("leak", summary, found.nbytes, allocated=place, bytes_per_step=rate)
 
     def note(self, finding: Finding) -> None:
-        if len(self.found) < _MOST_FINDINGS and finding not in self.found:
+        if len(self.found) < _MOST_FINDINGS and finding.signature not in self._signatures:
+            self._signatures.add(finding.signature)
             self.found.append(finding)
 
     def add(self, corruptions: list[Corruption]) -> None:
@@ -90,7 +96,10 @@ class Reporter:
         if not self._unraised:
             return
         findings, self._unraised = self._unraised, []
-        lines = [str(each) for each in findings[:_MOST_SHOWN]]
-        if len(findings) > _MOST_SHOWN:
-            lines.append(f"and {len(findings) - _MOST_SHOWN} more")
+        distinct: dict[object, Finding] = {}
+        for finding in findings:
+            distinct.setdefault(finding.signature, finding)
+        lines = [str(each) for each in distinct.values()][:_MOST_SHOWN]
+        if len(findings) > len(lines):
+            lines.append(f"and {len(findings) - len(lines)} more")
         raise CorruptionError("\n".join(lines), findings)

@@ -11,6 +11,7 @@ import numpy as np
 from arena_client import arrays
 from arena_client.census import Layout
 from arena_client.storage import Storage
+from arena_core._native import Storage as NativeStorage
 from arena_core._native import View
 
 _LONGEST_CHAIN = 64  # of arrays that are views of one another
@@ -19,7 +20,7 @@ _LONGEST_CHAIN = 64  # of arrays that are views of one another
 class Subject(NamedTuple):
     label: str
     layout: Layout
-    storage: Storage | None = None  # what it is, or is a raw view of
+    storage: NativeStorage | None = None  # what it is, or is a raw view of
     block: int = 0  # the id of its block, where that is known
     base: int = 0  # the start of the framework's allocation, where that is known
     on_gpu: bool | None = None
@@ -35,7 +36,7 @@ def locate(subject: Any) -> Subject:
     if isinstance(subject, int | np.integer) and not isinstance(subject, bool):
         return _from_address(operator.index(subject))
     if isinstance(subject, float | np.generic):
-        return _from_numpy(np.array(subject))._replace(label=f"this {type(subject).__name__}")
+        return _from_scalar(subject)
     if isinstance(subject, np.ndarray | memoryview):
         return _from_numpy(np.asarray(subject))
     if torch and isinstance(subject, torch.Tensor):
@@ -55,6 +56,14 @@ def _from_address(address: int) -> Subject:
     if not 0 <= address < 1 << 64:
         raise ValueError(f"{address} is not an address")
     return Subject(f"address {address:#x}", Layout.dense(address, (), np.dtype("uint8")))
+
+
+def _from_scalar(scalar: Any) -> Subject:
+    """Use bytes of Python's, since under the NumPy hook a new array would lie in the arena."""
+    array = np.array(scalar)
+    held = np.frombuffer(array.tobytes(), np.uint8)
+    layout = Layout.dense(held.ctypes.data, (), array.dtype)
+    return Subject(f"this {type(scalar).__name__}", layout, on_gpu=False, readable=held)
 
 
 def _from_numpy(array: np.ndarray[Any, Any]) -> Subject:

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import linecache
+import re
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
+
+KINDS = ("use-after-free", "stale-write", "overrun", "leak")
+DEBUG_HINT = "for the lines involved, use debug=True or `arena-broker run --debug`"
 
 
 class Frame(NamedTuple):
@@ -27,7 +32,17 @@ def format_place(label: str, place: Place) -> list[str]:
     return [
         f"  {label} at {place[0]}",
         *([f"      {source}"] if source else []),
-        *(f"    called from {frame}" for frame in place[1:]),
+        # A comprehension has a frame of its own, on its caller's line.
+        *(f"    called from {outer}" for inner, outer in pairwise(place) if inner[:2] != outer[:2]),
+    ]
+
+
+def format_places(allocated: Place, viewed: Place, reclaimed: Place) -> list[str]:
+    """Return the lines that show a block's life. A view made as it was allocated is no news."""
+    return [
+        *format_place("allocated", allocated),
+        *format_place("viewed", () if viewed == allocated else viewed),
+        *format_place("reclaimed", reclaimed),
     ]
 
 
@@ -44,6 +59,7 @@ class Finding:
         viewed: Where its latest raw view was made.
         reclaimed: Where it was reclaimed.
         used: The bad use; for a raw write, which nothing can intercept, where it was noticed.
+        bytes_per_step: How fast a leak grows.
     """
 
     kind: str
@@ -54,6 +70,13 @@ class Finding:
     viewed: Place = ()
     reclaimed: Place = ()
     used: Place = ()
+    bytes_per_step: float | None = None
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """Equal for the same bug met again in a later step."""
+        what = "" if self.kind == "leak" else re.sub(r"step \d+", "step", self.summary)
+        return self.kind, what, self.allocated, self.reclaimed, self.used
 
     def as_dict(self) -> dict[str, object]:
         """Return the fields in a form that JSON can hold."""
@@ -63,12 +86,12 @@ class Finding:
         }
 
     def __str__(self) -> str:
-        return "\n".join(
-            [
-                f"{self.kind}: {self.summary}",
-                *format_place("allocated", self.allocated),
-                *format_place("viewed", self.viewed),
-                *format_place("reclaimed", self.reclaimed),
-                *format_place("used" if self.kind == "use-after-free" else "noticed", self.used),
-            ]
-        )
+        stale_use = self.kind == "use-after-free"
+        lines = format_places(self.allocated, self.viewed, self.reclaimed)
+        if self.used and self.used == self.reclaimed and not stale_use:
+            lines.append("  noticed there too")
+        else:
+            lines += format_place("used" if stale_use else "noticed", self.used)
+        if stale_use and not lines:
+            lines.append(f"  {DEBUG_HINT}")
+        return "\n".join([f"{self.kind}: {self.summary}", *lines])
