@@ -1,0 +1,13 @@
+"""Only the bias's own bytes are cleared."""
+
+import ctypes
+
+import numpy as np
+
+import arena_client as ac
+
+with ac.connect() as arena:
+    flat = arena.from_array(np.ones(72, np.float32))
+    bias, weights = flat.view(0, 8), flat.view(8, 64)
+    ctypes.memset(bias.ptr, 0, bias.nbytes)
+    print(bias.read().sum(), weights.read().sum())

@@ -1,0 +1,15 @@
+"""The array has the type that the routine writes."""
+
+import ctypes
+
+import numpy as np
+
+
+def solve():
+    result = np.zeros(6, np.float64)
+    answer = (ctypes.c_double * 6)(*range(6))
+    ctypes.memmove(result.ctypes.data, answer, ctypes.sizeof(answer))
+    return result.tolist()
+
+
+print(solve())

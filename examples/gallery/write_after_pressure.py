@@ -1,0 +1,16 @@
+"""A view from the first step is written after far more reuse than the quarantine holds."""
+
+import numpy as np
+
+import arena_client as ac
+
+with ac.connect(quarantine="1MiB") as arena:  # noticed
+    with arena.step():  # reclaimed
+        statistics = arena.zeros(16).numpy()  # allocated
+    for _ in range(100):
+        with arena.step():
+            activations = arena.zeros((256, 256))
+    with arena.step():
+        activations = arena.from_array(np.ones((256, 256), np.float32))
+        statistics[3] = 100
+        print(activations.read().sum())
