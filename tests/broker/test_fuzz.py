@@ -27,6 +27,7 @@ EDGES = [0, 1, 255, 256, 257, 2**16, 2**31, 2**32 - 1, 2**32, 2**47, 2**63 - 1, 
 TEXTS = ["", "w", "w", "v", "float32", "é" * 127, "%" * 255, "x" * 256, "a\nb", "\0", "{%s}"]
 FAULTS = {grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN, grpc.StatusCode.DEADLINE_EXCEEDED}
 SIZES = {"sizes", "size", "least", "wanted", "quota", "quarantine_bytes", "enough"}
+RPC_CALLS = ["Alloc"] * 4 + ["EnterScope", "ExitScope", "EndCapture", "Fill", "Copy", "Write"]
 LEASE_CALLS = ["LeaseSegment", "ReturnSegments", "BeginPublish", "CommitPublish", "Attach"]
 
 
@@ -53,6 +54,18 @@ class Fuzzer:
         self.pools = defaultdict(lambda: deque(maxlen=6))  # by token and kind of id
         self.pending = deque()
         self.succeeded = Counter()
+        self.wild = False
+
+    def plausible(self, field, token):
+        """Return what a real client might send, so that calls get past the checks at the door."""
+        if known := self.pools[token, pool_of(field)]:
+            return known[-1] if self.rng.random() < 0.7 else self.rng.choice(known)
+        if field.name in SIZES:
+            return self.rng.choice([256, 256, 256, MIB])
+        usual = {"token": token, "name": "w", "pattern": b"ab", "data": b"abcd", "length": 4}
+        if field.name in usual:
+            return usual[field.name]
+        return 0 if field.type in (Field.TYPE_UINT64, Field.TYPE_ENUM) else self.value(field, token)
 
     def value(self, field, token):
         rng = self.rng
@@ -80,18 +93,19 @@ class Fuzzer:
         return number % 2**32 if field.type == Field.TYPE_UINT32 else number
 
     def fill(self, message, token):
+        value = self.value if self.wild else self.plausible
         for field in message.DESCRIPTOR.fields:
             rare = field.name in ("deferred", "resume", "all_except", "length", "arrays", "keep")
-            if field.name != "token" and self.rng.random() < (0.75 if rare else 0.1):
+            if field.name != "token" and self.rng.random() < (0.75 if rare else 0.1 * self.wild):
                 continue
             slot = getattr(message, field.name)
-            for _ in range(self.rng.choice([1, 1, 2, 5]) if repeated(field) else 1):
+            for _ in range(self.rng.choice([1, 1, 2, 5]) if repeated(field) and self.wild else 1):
                 if field.message_type:
                     self.fill(slot.add() if repeated(field) else slot, token)
                 elif repeated(field):
-                    slot.append(self.value(field, token))
+                    slot.append(value(field, token))
                 else:
-                    setattr(message, field.name, self.value(field, token))
+                    setattr(message, field.name, value(field, token))
         return message
 
     def learn(self, reply, token):
@@ -108,19 +122,30 @@ class Fuzzer:
         """Replace an arena, with its calls still in flight."""
         if len(self.peers) >= 4:
             self.peers.pop(self.rng.randrange(4)).close()
+        for buffer in self.broker.stub.ListBuffers(pb.ListBuffersRequest()).buffers:
+            if buffer.nbytes > 2 * MIB:  # or they would soon be all that the budget holds
+                self.links.append(link := Link(self.broker))
+                request = pb.UnpublishRequest(name=buffer.name, ticket=link.ticket)
+                self.pending.append(
+                    ("Unpublish", request, "", self.broker.stub.Unpublish.future(request))
+                )
         while len(self.links) > 2:
             self.links.pop(0).close()
         mode = self.rng.choice(["lease", "rpc", "rpc", "rpc"])
         options = self.rng.choice([{}, {}, {"poison": pb.POISON_WIDE}, {"debug": True}])
         linked = mode == "lease" or self.rng.random() < 0.7
         self.peers.append(Peer(self.broker, mode, linked=linked, quota=16 * MIB, **options))
-        self.peers[-1].mode = mode
+        peer = self.peers[-1]
+        peer.mode = mode
+        if mode == "rpc":
+            with contextlib.suppress(grpc.RpcError):  # the budget may be spent
+                self.learn(peer.Alloc(sizes=[256, 256], persistent=True), peer.token)
 
     def call(self):
         rng = self.rng
-        peer = rng.choice(self.peers)
+        peer, self.wild = rng.choice(self.peers), rng.random() < 0.5
         names = [method.name for method in SERVICE.methods]
-        names += (LEASE_CALLS * 12) if peer.mode == "lease" else ["Alloc"] * 6 + ["EndCapture"]
+        names += (LEASE_CALLS * 12) if peer.mode == "lease" else RPC_CALLS * 2
         name = rng.choice(names)
         if name == "CloseArena" and rng.random() < 0.8:
             return
