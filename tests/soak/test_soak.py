@@ -1,0 +1,29 @@
+import contextlib
+import subprocess
+import sys
+
+from tests.sharing.processes import Job
+from tests.soak import census
+from tests.support.brokers import Broker
+
+
+def test_a_short_fault_run(pytestconfig):
+    plan = ["--clients=8", "--faults=30", "--broker-kills=2", "--pause=0.1"]
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.soak", *plan],
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "broker kills: 2" in done.stdout
+
+
+def test_the_census_counts_a_segment_once_and_sees_it_without_a_broker():
+    with Broker() as broker, contextlib.closing(Job(broker)) as job:
+        job.run("arena = connect(); x = arena.alloc('8MiB')")
+        assert census.held_at_once(broker.process.pid, [job.pid], 0) == 8 << 20
+        assert census.held_at_once(broker.process.pid, [], 0) == 8 << 20
+        broker.kill()
+        assert census.held_at_once(None, [job.pid], 0) == 8 << 20
