@@ -32,7 +32,8 @@ Placed Heap::alloc(const Request& request) {
   if (request.size) {
     const u64 bytes = footprint(request.size);
     lane = pool_.lane_for(request.stream, request.space);
-    node = pool_.take(bytes, lane);
+    node = recycler_.unpark(bytes, lane);
+    if (!node) node = pool_.take(bytes, lane);
     if (!node && !(node = place_slowly(bytes, lane))) return {};
     address = pool_.span(node).begin + (sanitizer_ ? kFrontGuard : 0);
   }

@@ -23,6 +23,9 @@ namespace arena {
 // Private memory is the NumPy hook's: ordinary pages that a fork copies.
 enum class Space : u8 { kShared, kPrivate };
 
+// The lane of private memory outside a capture.
+constexpr LaneId kPrivateLane = static_cast<LaneId>(Space::kPrivate);
+
 class Pool {
  public:
   Pool(Device& device, CounterPage& counters, Stream home, bool poison);

@@ -16,6 +16,7 @@ void Recycler::stage(Block& block) {
 }
 
 void Recycler::merge_staged() {
+  if (parked_) pool_.give_back(std::exchange(parked_, kNone), kPrivateLane);
   for (const Staged staged : std::exchange(staged_, {})) {
     if (staged.node) pool_.give_back(staged.node, staged.lane);
   }

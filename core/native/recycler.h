@@ -7,6 +7,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "blocks.h"
@@ -31,8 +32,19 @@ class Recycler {
     if (!plain || !(device_.queues_work || HostStream::idle(block.stream))) {
       return retire_in_order(slot);
     }
+    if (block.lane == kPrivateLane) return park(block);
     const bool crowded = counters_->live_blocks >= kCrowd;
     crowded && block.size <= counters_->live_bytes / kSliver ? stage(block) : give_back(slot);
+  }
+
+  // NumPy's temporaries come and go in the same size, so the last private block to be freed stays
+  // whole until the next request. This returns it if that fits it exactly, and else merges it.
+  NodeId unpark(u64 bytes, LaneId lane) {
+    if (!parked_ || lane != kPrivateLane) return kNone;
+    const NodeId node = std::exchange(parked_, kNone);
+    if (pool_.span(node).size() == bytes) return node;
+    pool_.give_back(node, lane);
+    return kNone;
   }
 
   // Frees the start of a block that was reclaimed before its framework freed it.
@@ -69,6 +81,11 @@ class Recycler {
     block.node = kNone;
   }
 
+  void park(Block& block) {
+    if (parked_) pool_.give_back(parked_, kPrivateLane);
+    parked_ = std::exchange(block.node, kNone);
+  }
+
   void stage(Block& block);
   void retire_in_order(Slot slot);
   bool advance(Waiting& waiting, bool force);
@@ -86,6 +103,7 @@ class Recycler {
   const u64 quarantine_bytes_;
   std::vector<Waiting> waiting_;
   std::array<Staged, 3> staged_;  // newest first
+  NodeId parked_ = kNone;
 };
 
 }  // namespace arena
