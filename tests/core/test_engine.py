@@ -1,6 +1,7 @@
 """Growing and shrinking a heap on the host."""
 
 import ctypes
+import os
 import threading
 
 import numpy as np
@@ -20,6 +21,15 @@ def test_growth_adds_only_what_the_free_tail_lacks():
         _, address = engine.take(5 * MIB)
         assert (address, engine.source.held) == (start + MIB, 6 * MIB)
         ctypes.memset(address, 1, 5 * MIB)
+
+
+def test_a_large_segment_is_mapped_whole_and_in_order():
+    with LocalEngine() as engine:
+        _, address = engine.take(18 * MIB)
+        (segment,) = engine.source.segments.values()
+        for number, at in enumerate((0, 8 * MIB, 18 * MIB - 1), 1):
+            ctypes.memset(address + at, number, 1)
+            assert os.pread(segment.fd, 1, at) == bytes([number])
 
 
 def test_small_requests_lease_seldom_and_waste_little():

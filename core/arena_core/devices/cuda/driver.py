@@ -16,9 +16,10 @@ from arena_core.errors import ArenaError, CaptureError, DeviceError, OutOfMemory
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 NOT_READY, CAPTURE_IMPLICIT = 600, 906
 
-_OUT_OF_MEMORY, _NO_DEVICE = 2, 100
+_OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE = 2, 3, 100
 _CAPTURE_ERRORS = range(900, 909)
 _STICKY_ERRORS = {214, 700, 702, 710, *range(714, 720)}
+_FORKED = "CUDA cannot be used in a forked child; start it with spawn instead"
 _NATIVE_ABI = 12000  # the signatures in core/native/cuda_device.h
 
 
@@ -43,6 +44,8 @@ class Driver:
             raise DeviceError("the NVIDIA driver's libcuda.so.1 could not be loaded") from error
         if int(status) == _NO_DEVICE:
             raise DeviceError("the NVIDIA driver sees no GPU")
+        if int(status) == _NOT_INITIALIZED:  # in the child of a process that had started CUDA
+            raise DeviceError(_FORKED)
         self.check("cuInit", int(status))
 
     def __call__(self, name: str, *args: object) -> Any:
@@ -116,7 +119,7 @@ class Context:
     def bound(self) -> Iterator[Driver]:
         """Make this thread fit for driver calls, even while another library captures a graph."""
         if os.getpid() != self._pid:
-            raise DeviceError("CUDA cannot be used in a forked child; start it with spawn instead")
+            raise DeviceError(_FORKED)
         driver, api = self._driver, self._driver.api
         driver("cuCtxPushCurrent", self.handle)
         relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 
 HUGE_PAGE = 2 << 20
+_POPULATE_BYTES = 8 << 20
 
 # From the kernel's headers. They are the same on x86-64 and arm64.
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
@@ -27,8 +28,8 @@ _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long)
 
 
-def _mmap(address: int, size: int, protection: int, flags: int, fd: int = -1) -> int:
-    mapped: int = _libc.mmap(address, size, protection, flags, fd, 0)
+def _mmap(address: int, size: int, protection: int, flags: int, fd: int = -1, at: int = 0) -> int:
+    mapped: int = _libc.mmap(address, size, protection, flags, fd, at)
     if mapped == -1:
         code = ctypes.get_errno()
         raise OSError(code, f"mmap of {size} bytes: {os.strerror(code)}")
@@ -74,9 +75,19 @@ def unreserve(address: int, size: int) -> None:
 
 
 def map_shared(address: int, size: int, fd: int, *, writable: bool) -> None:
-    # A writer will touch every page, and one call maps them faster than a fault for each.
-    protection, populate = (_READ_WRITE, mmap.MAP_POPULATE) if writable else (mmap.PROT_READ, 0)
-    _mmap(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED | populate, fd)
+    flags = mmap.MAP_SHARED | _MAP_FIXED
+    if not writable:
+        _mmap(address, size, mmap.PROT_READ, flags, fd)
+        return
+    # A writer will touch every page, and one call maps many faster than a fault for each. That
+    # holds the lock which every other thread needs to map anything, so it is done in pieces.
+    try:
+        for at in range(0, size, _POPULATE_BYTES):
+            piece = min(_POPULATE_BYTES, size - at)
+            _mmap(address + at, piece, _READ_WRITE, flags | mmap.MAP_POPULATE, fd, at)
+    except OSError:
+        unmap(address, size)
+        raise
 
 
 def map_private(address: int, size: int) -> None:
