@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ class Entry:
         return self.info._replace(views=self.views, pins=self.pins, viewed=viewed, view_site=site)
 
 
-class Shadow:
+class Shadow(ABC):
     """Any method may be entered from a finalizer, even in the middle of another."""
 
     def __init__(self, session: Session, device: Device, wake: Callable[[], None]) -> None:
@@ -113,8 +114,8 @@ class Shadow:
     def streams_of(self, block: int) -> list[int]:
         return self.live(block).streams.copy()
 
-    def known_streams(self) -> list[int]:
-        return list({stream for entry in self.entries.copy().values() for stream in entry.streams})
+    @abstractmethod
+    def known_streams(self) -> list[int]: ...
 
     def capturing(self, stream: int) -> bool:
         return self._device.capturing(stream)

@@ -117,10 +117,20 @@ def test_a_free_does_not_wait_and_its_memory_is_not_reissued_early(arena, rig):
     busy = span(x)
     with rig.stalled(side):
         x.free()
+        x.free()
         assert not x.alive
         assert not overlap(span(arena.empty(KIB)), busy)
         stats = arena.stats()
         assert (stats.live_bytes, stats.live_blocks) == (0, 0)
+
+
+def test_a_step_does_not_wait_for_the_streams_of_blocks_that_are_long_dead(arena, rig):
+    side = arena.new_stream()
+    with arena.step():
+        dead = arena.empty(4, stream=side)
+    with rig.stalled(side), arena.step():
+        dead.free()
+    assert arena.stats().stale_frees == 1
 
 
 @on_cuda

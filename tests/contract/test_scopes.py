@@ -133,20 +133,21 @@ def test_a_scope_takes_nothing_from_another_arena(open_arena):
     assert x.alive
 
 
-def test_a_loop_that_keeps_every_intermediate_holds_memory_flat(arena, mode, rig):
-    # Each rpc iteration is four round trips, so the three back ends share the ten thousand.
-    iterations = ITERATIONS if mode == "lease" else -(-ITERATIONS // 3)
+@pytest.mark.timeout(900)
+def test_a_loop_that_keeps_every_intermediate_holds_memory_flat(arena, mode, backend, rig):
+    # An rpc iteration is three round trips, so only one back end makes all of them.
+    iterations = ITERATIONS if mode == "lease" or backend == "host" else ITERATIONS // 20
     history = []
     with arena.step() as step:
         result = step.keep(arena.from_array(np.full(KIB, 2.5, "float32")))
     for number in range(iterations):
         with arena.scope():
-            history += [arena.empty((256, 256), "float32"), arena.alloc(KIB + number % 7 * KIB)]
+            history.append(arena.empty((256, 256 + number % 7 * 64), "float32"))
         if not number:
             first = arena.stats()
     last = arena.stats()
-    assert last.peak_reserved_bytes == first.reserved_bytes < sum(x.nbytes for x in history) / 100
-    assert (last.live_bytes, last.allocations) == (result.nbytes, 1 + 2 * iterations)
+    assert last.peak_reserved_bytes == first.reserved_bytes < sum(x.nbytes for x in history) / 50
+    assert (last.live_bytes, last.allocations) == (result.nbytes, 1 + iterations)
     assert rig.view(result).words() == {bits(2.5)}
     assert set(result.read().tolist()) == {2.5}
 

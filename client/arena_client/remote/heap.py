@@ -38,6 +38,8 @@ class RemoteHeap(Shadow):
         self.turn = threading.RLock()
         self._calling = False
         self._outbox = Outbox(self.entries)
+        # For each stream, its blocks that are live or viewed: the dead may be many, and referenced.
+        self._users: dict[int, set[int]] = {}
         self._scopes: dict[int, tuple[str, int, bool]] = {}  # name, depth, whether it is a step
         self._declared_capture = False
         # Those of the blocks that died in that capture, when no stream could be waited for.
@@ -116,11 +118,31 @@ class RemoteHeap(Shadow):
             raise CaptureError(_UNDECLARED)
         self._device.synchronize(streams, check=False)
 
-    def _awaited_streams(self) -> list[int]:
-        return list({stream for each in self._outbox.releases.copy() for stream in each.streams})
+    def _awaited_streams(self) -> set[int]:
+        waiting = self._outbox.waiting.copy().values()
+        return self._undrained.union(*(entry.streams for entry in waiting))
 
     def known_streams(self) -> list[int]:
-        return list(self._undrained.union(self._awaited_streams(), super().known_streams()))
+        with self._counting:
+            for stream, blocks in self._users.copy().items():
+                if not blocks:
+                    self._users.pop(stream, None)
+            return list({*self._users} | self._awaited_streams())
+
+    def record_stream(self, block: int, stream: int) -> None:
+        super().record_stream(block, stream)
+        with self._counting:
+            self._users.setdefault(stream, set()).add(block)
+
+    def end(self, block: int, fate: str, site: int, step: int, **more: str | int) -> None:
+        super().end(block, fate, site, step, **more)
+        if entry := self.entries.get(block):
+            self._leave_streams(entry)
+
+    def _leave_streams(self, entry: Entry) -> None:
+        if entry.info.fate != "live" and not entry.views:
+            for stream in entry.streams:
+                self._users.get(stream, set()).discard(entry.info.id)
 
     def _reclaim(self, method: str, request: Any, fate: str, **more: str | int) -> list[int]:
         self.drain()
@@ -129,7 +151,7 @@ class RemoteHeap(Shadow):
             for block in reply.effects.dead:
                 if self._cannot_wait and (entry := self.entries.get(block)):
                     self._undrained.update(entry.streams)
-                self._outbox.uncounted.pop(block, None)
+                self._outbox.waiting.pop(block, None)
                 self.end(block, fate, request.site, self.step, **more)
             self.step = getattr(reply, "step", self.step)
         return list(reply.effects.dead)
@@ -151,7 +173,8 @@ class RemoteHeap(Shadow):
             info = BlockInfo(
                 block, address, size, persistent=persistent, born_step=self.step, born_site=site
             )
-            self.entries[block] = Entry(info, [stream])
+            self.entries[block] = Entry(info, [])
+            self.record_stream(block, stream)
             if self._undrained:  # it may have been given one of those blocks' memory
                 self._device.order([stream], after=self._undrained.copy())
         return block, address
@@ -160,11 +183,11 @@ class RemoteHeap(Shadow):
         if not self.usable:
             return
         entry = self.entries[block]
-        self._release(entry, site, dropped=False)
+        streams = self._release(entry, site, dropped=False)
         # It may not wait or raise, so it is sent now only if nothing stands in the way.
         if self.turn.acquire(blocking=False):
             try:
-                if not self._calling and self._done(tuple(entry.streams)):
+                if not self._calling and self._done(streams):
                     self.call("Free", pb.FreeRequest(), nbytes=entry.info.size)
             except ArenaError:
                 pass
@@ -176,12 +199,15 @@ class RemoteHeap(Shadow):
             self._release(self.entries[block], site, dropped=True)
         self.disown(block)
 
-    def _release(self, entry: Entry, site: int, *, dropped: bool) -> None:
-        block = entry.info.id
+    def _release(self, entry: Entry, site: int, *, dropped: bool) -> tuple[int, ...]:
+        """Queue a release, and return the streams that it waits for."""
+        block, outbox = entry.info.id, self._outbox
         if self.alive(block) and not entry.pins:
+            outbox.waiting[block] = entry
             self.end(block, "dropped" if dropped else "freed", site, self.step)
-            self._outbox.uncounted[block] = round_up(entry.info.size, _ALIGNMENT)
-        self._outbox.releases.append(Release(block, dropped, site, tuple(entry.streams)))
+        streams = tuple(entry.streams) if self.alive(block) or block in outbox.waiting else ()
+        outbox.releases.append(Release(block, dropped, site, streams))
+        return streams
 
     def add_view(self, block: int, site: int) -> bool:
         if not self.usable:
@@ -192,7 +218,9 @@ class RemoteHeap(Shadow):
         return added
 
     def drop_view(self, block: int) -> None:
+        entry = self.entries[block]
         super().drop_view(block)
+        self._leave_streams(entry)
         self._note_views(block)
 
     def _note_views(self, block: int) -> None:
@@ -250,7 +278,7 @@ class RemoteHeap(Shadow):
         # The broker is about to poison and reissue what died, and a stream outside the graph may
         # still be using that.
         with contextlib.suppress(ArenaError):
-            streams = self._undrained.union(self._awaited_streams())
+            streams = self._awaited_streams()
             self._device.synchronize([each for each in streams if not self._device.capturing(each)])
         with self.turn:
             reply = self.call("EndCapture", pb.EndCaptureRequest())
@@ -303,10 +331,10 @@ class RemoteHeap(Shadow):
     def counters(self) -> dict[str, int]:
         with self.turn:
             stats = self.call("GetStats", pb.GetStatsRequest()).stats
-            uncounted = list(self._outbox.uncounted.values())
+            waiting = self._outbox.waiting.copy().values()
         counters = {name: int(getattr(stats, name)) for name in COUNTERS}
-        counters["live_bytes"] -= sum(uncounted)
-        counters["live_blocks"] -= len(uncounted)
+        counters["live_bytes"] -= sum(round_up(each.info.size, _ALIGNMENT) for each in waiting)
+        counters["live_blocks"] -= len(waiting)
         return counters
 
     def reset_peaks(self) -> None:

@@ -26,7 +26,7 @@ class Outbox:
         self.releases: deque[Release] = deque()
         self.keeps: deque[tuple[int, int]] = deque()
         self.views_changed: set[int] = set()
-        self.uncounted: dict[int, int] = {}  # sizes of the dead that the broker takes to be live
+        self.waiting: dict[int, Entry] = {}  # dead here, and still live to the broker
         self._entries = entries
         self._reported_viewed: set[int] = set()
 
@@ -53,7 +53,7 @@ class Outbox:
         for _ in range(min(len(self.releases), limits.BATCH)):
             release = self.releases.popleft()
             if known_done(release.streams):
-                self.uncounted.pop(release.block, None)
+                self.waiting.pop(release.block, None)
                 into.releases.add(
                     block_id=release.block, dropped=release.dropped, site=release.site
                 )
