@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from arena_client.transport.forks import gate
 from arena_core._native import MAX_BLOCK_BYTES
 from arena_core.devices.base import Device
 from arena_core.sizes import as_count, format_size
@@ -20,9 +22,15 @@ _MOST_AXES = 32
 _NO_MASKS = "storage has no mask; fill the masked elements first"
 
 
+@functools.cache
+def _import_dtypes() -> None:
+    with gate:  # a child forked in the middle of an import would wait for it for ever
+        import ml_dtypes  # noqa: F401  # imports NumPy, and teaches it bfloat16 and float8_*
+
+
 def as_dtype(spelling: Any) -> Dtype:
     """Return a numeric NumPy dtype for NumPy's, PyTorch's or ml_dtypes' name of one."""
-    import ml_dtypes  # noqa: F401  # teaches NumPy the names bfloat16 and float8_*
+    _import_dtypes()
     import numpy as np
 
     if type(spelling).__module__ == "torch":
@@ -136,6 +144,7 @@ def _from_interface(array: Any, device: Device) -> Source:
 
 
 def _from_host(array: Any, dtype: Dtype | None) -> Source:
+    _import_dtypes()
     import numpy as np
 
     if isinstance(array, bytes):

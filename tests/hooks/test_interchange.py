@@ -10,6 +10,7 @@ import torch
 
 import arena_client as ac
 from tests.contract.rig import KIB, bits, rig_for, span
+from tests.hooks.programs import output, python
 
 BASE = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 TENSOR = torch.arange(24.0).reshape(2, 3, 4)
@@ -224,3 +225,27 @@ def test_gpu_arrays_in_and_views_out(arena):
         view = view_of(storage)
         view += 1
         assert (storage.read() == 2).all()
+
+
+FORK_DURING_IMPORT = """
+import os, signal, sys, threading, time
+from arena_client import arrays
+
+def slow(event, arguments):
+    if event == "import" and arguments[0].startswith("ml_dtypes.") and not importing.is_set():
+        importing.set()
+        time.sleep(0.3)
+
+importing = threading.Event()
+sys.addaudithook(slow)
+threading.Thread(target=arrays.as_dtype, args=["float32"]).start()
+importing.wait()
+if not os.fork():
+    signal.alarm(20)
+    os._exit(arrays.as_dtype("bfloat16").itemsize)
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_fork_waits_for_the_first_import_of_dtypes():
+    assert output(python("-c", FORK_DURING_IMPORT)) == "2\n"
