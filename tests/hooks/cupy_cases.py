@@ -143,3 +143,22 @@ def test_from_array_waits_for_the_current_stream(open_cuda, rig, streams):
         array = cupy.empty((2, 3), "float32")
         rig.write(stream, Memory(array), 6)
         assert arena.from_array(array).read().tolist() == [[6] * 3] * 2
+
+
+def test_debug_mode_explains_cupys_arrays_and_names_an_overrun(open_cuda):
+    arena = open_cuda(debug=True, quarantine=0)
+    view = arena.zeros((4, 8)).cupy()
+    arena.reset()
+    with arena.use("cupy"):
+        unwritten = cupy.empty((4, 8), "float32")
+        assert unwritten.data.ptr == view.data.ptr
+        told = [arena.explain(each[1:, ::2]) for each in (view, unwritten)]
+        assert [(each.verdict, each.count) for each in told] == [
+            ("reclaimed", 0),
+            ("uninitialised", 12),
+        ]
+        arena._device.fill(unwritten.data.ptr + unwritten.nbytes, 1, b"x", arena.stream.handle)
+        arena.stream.synchronize()
+        del unwritten
+        with pytest.raises(ac.CorruptionError, match=r"(?s)overrun.*unwritten = cupy.empty"):
+            arena.reset()

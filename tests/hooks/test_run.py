@@ -54,12 +54,13 @@ def test_the_program_sees_what_python_would_show_it(script, tmp_path, form):
         ("raise SystemExit('no data')", 1),
         ("open('missing')", 1),
         ("def broken(:", 1),
+        ("import sys; sys.stdout.close(); sys.stderr.close()", 0),
         ("raise KeyboardInterrupt", 130),
     ],
 )
 def test_the_exit_status_and_the_error_are_the_programs(script, text, status):
     done = run(path := script(text))
-    assert done.returncode == status
+    assert done.returncode == status and "arena-broker run:" in done.stderr
     assert done.stderr.rpartition("arena-broker run:")[0] == python(path).stderr
 
 

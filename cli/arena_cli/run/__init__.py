@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -95,8 +94,7 @@ def main(arguments: Sequence[str]) -> int:
 
     outcomes = arenas.close(frameworks.peak_before_reset)
     findings = [finding for outcome in outcomes for finding in outcome.findings]
-    program.flush_output()
-    print(summary.describe(outcomes, frameworks.notes()), file=sys.__stderr__)
+    program.print_last(summary.describe(outcomes, frameworks.notes()))
     if options.findings:
         summary.write_findings(options.findings, findings)
     failed = any(outcome.errors for outcome in outcomes)

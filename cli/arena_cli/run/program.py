@@ -73,6 +73,13 @@ def _search_first(folder: str) -> None:
         sys.path[0] = folder
 
 
-def flush_output() -> None:
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # the program has closed it
-        sys.stdout.flush()
+def print_last(text: str) -> None:
+    """Print to stderr after all of the program's output, even if it has closed its streams."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    with (
+        contextlib.suppress(OSError),
+        open(2, "w", errors="backslashreplace", closefd=False) as raw,
+    ):
+        print(text, file=raw)
