@@ -132,7 +132,7 @@ class Tenancy:
             self.session.give_back(done)
 
     def _unmap_idle_attachments(self) -> list[int]:
-        unmapped = []
+        unmapped: list[int] = []
         for each in self.attachments.copy():
             # A finalizer may have got here first. A capture is not waited for: its own thread
             # may be the one that asks.

@@ -17,7 +17,7 @@ import grpc
 from arena_client.transport.forks import gate
 from arena_client.transport.status import NoAnswerError, to_exception
 from arena_core.errors import ArenaError, BrokerUnavailableError
-from arena_proto import addresses, arena_pb2_grpc, limits, link_pb2
+from arena_proto import addresses, arena_pb2, arena_pb2_grpc, limits, link_pb2
 
 _MOST_DESCRIPTORS = 3  # in one packet: an arena's notices, lock and counters
 
@@ -43,6 +43,15 @@ def open_link(path: Path, timeout: float) -> socket.socket:
             ) from None
         raise BrokerUnavailableError(f"cannot reach the broker at {path}: {error}") from None
     return link
+
+
+def _new_stub(channel: grpc.Channel) -> Any:
+    stub: Any = arena_pb2_grpc.ArenaServiceStub(channel)  # type: ignore[no-untyped-call]
+    # Read, with its replies left unparsed for arena_proto.chunks.
+    stub.ReadPackets = channel.unary_stream(
+        "/arena.v1.ArenaService/Read", arena_pb2.ReadRequest.SerializeToString
+    )
+    return stub
 
 
 def _keep_for_ever(thing: object) -> None:
@@ -76,7 +85,7 @@ class Channel:
                 raise NoAnswerError(f"the broker at {self.path} has gone away")
             if main not in self._stubs:
                 channel = grpc.insecure_channel(addresses.grpc_target(self.path), GRPC_OPTIONS)
-                self._stubs[main] = channel, arena_pb2_grpc.ArenaServiceStub(channel)  # type: ignore[no-untyped-call]
+                self._stubs[main] = channel, _new_stub(channel)
             return self._stubs[main][1]
 
     def call(
