@@ -4,7 +4,9 @@ Each block has a tag, which every one of its streams is asked to write. The writ
 so memory that is reissued or poisoned too early shows a wrong tag.
 """
 
+import contextlib
 import ctypes
+import random
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
+    initialize,
     invariant,
     precondition,
     rule,
@@ -259,6 +262,41 @@ class Machine(RuleBasedStateMachine):
                 if word and not (reused or self.capture or block.capture in self.model.captures):
                     assert (seen == word).all()
 
+    @initialize(number=picks)
+    def begin_in_mid_training(self, number):
+        self.mix_every_rule(number)
+
+    @rule(number=picks)
+    def mix_every_rule(self, number):
+        """Hypothesis favours few rules and small values, and ordering bugs need many of both."""
+        chance = random.Random(number + 256 * len(self.model.blocks))
+
+        def some():
+            return chance.randrange(8)
+
+        def request():
+            size = chance.choice([1, 300, 20 * KIB, 70 * KIB, chance.randrange(300 * KIB)])
+            return size, some(), some(), chance.choice([0, 0, BY_FRAMEWORK])
+
+        for _ in range(6):
+            self.allocate([request(), request(), request()])
+            if self.model.live:
+                self.use_on_another_stream(some(), some())
+            if self.own():
+                self.change_lifetime(some(), chance.choice(["pin", "unpin"]))
+                self.make_or_drop_a_view(some())
+            self.drop_some([some(), some()])
+            if self.model.scopes and some() < 5:
+                self.exit_scope(0, failed=not some())
+            elif some() < 5:
+                self.enter_scope(0, step=some() < 4, reclaim=some() < 4)
+            else:
+                self.reset_or_mark_a_boundary(boundary=False)
+            if some() < 3:
+                self.run_a_stream(some())
+            self.agrees_with_the_model()
+        self.look_at_memory(some())
+
     def read(self, block, dtype):
         found = np.empty(block.size // np.dtype(dtype).itemsize, dtype)
         if found.size:
@@ -333,10 +371,12 @@ def test_the_heap_follows_the_model(device, kind, policy, driver_controls):
             super().__init__(device, policy, kind)
 
     limits = settings(
-        max_examples=40 if device == "host" else 20,
-        stateful_step_count=60,
+        max_examples=50 if device == "host" else 25,
+        stateful_step_count=40,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(Configured, settings=limits)
+    # Queries must not advance the stand-in's work, or an example would not replay the same way.
+    with driver_controls.hold() if driver_controls else contextlib.nullcontext():
+        run_state_machine_as_test(Configured, settings=limits)
