@@ -48,13 +48,12 @@ class HoldingsFile:
         return fd
 
     def locked(self) -> bool:
+        """Say whether the client lives. If that cannot be told just now, it is taken to."""
         try:
             with self._lock.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            pass
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
         return False
 
     def write(self, holdings: Holdings) -> None:

@@ -246,10 +246,9 @@ class Registry:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             for key, account in self.survivors.copy().items():
-                with contextlib.suppress(OSError):  # out of descriptors: try again next time
-                    if account.file and not account.file.locked():
-                        logs.info("left", f"{account.name} left", client=account.name)
-                        self.tasks.start(self.ledger.close(self.survivors.pop(key)))
+                if account.file and not account.file.locked():
+                    logs.info("left", f"{account.name} left", client=account.name)
+                    self.tasks.start(self.ledger.close(self.survivors.pop(key)))
             for client in self.clients.values():
                 if client.tally.baseline is None:
                     client.stats()

@@ -31,7 +31,9 @@ def method_handlers(groups: Iterable[object], meters: Meters, on_error: _OnError
         )
         handlers[method.name] = getattr(grpc, "{}_{}_rpc_method_handler".format(*kinds))(
             _wrap(method, handler, meters, on_error),
-            response_serializer=getattr(pb, method.output_type.name).SerializeToString,
+            response_serializer=None  # Read encodes its own
+            if method.name == "Read"
+            else getattr(pb, method.output_type.name).SerializeToString,
         )
     return handlers
 

@@ -15,7 +15,7 @@ from arena_broker.hosted import HostedArena
 from arena_broker.service.blocks import HostedCalls
 from arena_core.access import Extent
 from arena_proto import arena_pb2 as pb
-from arena_proto import limits
+from arena_proto import chunks, limits
 
 
 class DataCalls(HostedCalls):
@@ -34,7 +34,7 @@ class DataCalls(HostedCalls):
         await self._do(request, copy, quick=False)
         return pb.CopyResponse()
 
-    async def Read(self, request: pb.ReadRequest) -> AsyncIterator[pb.ReadResponse]:
+    async def Read(self, request: pb.ReadRequest) -> AsyncIterator[bytes]:
         block, offset, nbytes = await self._do(request, lambda arena: arena.extent(request.source))
         for done in range(0, nbytes, limits.CHUNK_BYTES):
             chunk = Extent(block, offset + done, min(limits.CHUNK_BYTES, nbytes - done))
@@ -68,9 +68,14 @@ def _on_host(arena: HostedArena) -> bool:
     return arena.engine.device.ordinal is None
 
 
-def _read(arena: HostedArena, chunk: Extent) -> pb.ReadResponse:
+def _read(arena: HostedArena, chunk: Extent) -> bytes:
     arena.live(chunk.block)
-    return pb.ReadResponse(data=arena.engine.access.read_bytes(chunk))
+    access = arena.engine.access
+    if not _on_host(arena):
+        return pb.ReadResponse(data=access.read_bytes(chunk)).SerializeToString()
+    with access.held(chunk) as address:
+        access.settle(chunk.block)
+        return chunks.encode(address, chunk.nbytes)
 
 
 def _write(arena: HostedArena, chunk: Extent, data: bytes) -> None:
