@@ -48,7 +48,7 @@ class Pod:
 
     def _local(self, container, word):
         for mount in container["volumeMounts"]:
-            if word.startswith(mount["mountPath"] + "/"):
+            if f"{word}/".startswith(mount["mountPath"] + "/"):
                 return f"{self._directory / mount['name']}{word.removeprefix(mount['mountPath'])}"
         if word.startswith("/opt/arena-broker/examples/"):
             return str(EXAMPLES / os.path.basename(word))

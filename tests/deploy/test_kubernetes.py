@@ -1,12 +1,13 @@
 """What a real API server makes of the manifests."""
 
 import json
-import os
+import re
+import shutil
 
 import pytest
 
 from tests.deploy.pods import KUSTOMIZE_BASES, documents, pod_spec
-from tests.deploy.processes import DEPLOY
+from tests.deploy.processes import DEPLOY, ROOT
 
 SIDECAR = DEPLOY / "kubernetes" / "sidecar"
 
@@ -19,7 +20,8 @@ def test_a_base_and_the_pod_it_would_make_are_accepted_as_restricted(api_server,
 
 
 def test_the_executor_template_is_accepted_as_restricted(api_server):
-    api_server.create_pod(api_server.namespace(), pod_spec(DEPLOY / "spark" / "executor-pod.yaml"))
+    template = DEPLOY / "spark" / "executor-pod.yaml"
+    api_server.kubectl("create", "-n", api_server.namespace(), "--filename", template)
 
 
 def test_the_server_does_refuse_what_is_not_restricted(api_server):
@@ -39,12 +41,18 @@ def test_a_dgx_spark_manifest_is_a_valid_pod(api_server, name):
     api_server.create_pod(api_server.namespace("privileged"), pod_spec(DEPLOY / "dgx-spark" / name))
 
 
-def test_both_containers_share_the_one_claim_under_an_overlays_prefix(tmp_path):
-    overlay = {"namePrefix": "mine-", "resources": [os.path.relpath(SIDECAR, tmp_path)]}
-    (tmp_path / "kustomization.yaml").write_text(json.dumps(overlay))
-    (template,) = [each for each in documents(tmp_path) if each["kind"] == "ResourceClaimTemplate"]
-    spec = pod_spec(tmp_path)
+def test_the_manuals_overlay_works_and_both_containers_still_share_one_claim(api_server, tmp_path):
+    (overlay,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.S)
+    shutil.copytree(DEPLOY, tmp_path / "arena-broker" / "deploy")
+    folder = tmp_path / "mine"
+    folder.mkdir()
+    (folder / "kustomization.yaml").write_text(overlay)
+    api_server.kubectl("apply", "-n", api_server.namespace(), "--kustomize", folder)
+
+    (template,) = [each for each in documents(folder) if each["kind"] == "ResourceClaimTemplate"]
+    spec = pod_spec(folder)
     (claim,) = spec["resourceClaims"]
-    assert claim["resourceClaimTemplateName"] == template["metadata"]["name"] == "mine-one-gpu"
+    assert claim["resourceClaimTemplateName"] == template["metadata"]["name"] == "resnet-one-gpu"
     for container in (*spec["initContainers"], *spec["containers"]):
+        assert container["image"].startswith("my-team/")
         assert container["resources"]["claims"] == [{"name": claim["name"]}]

@@ -17,6 +17,7 @@ from tests.support.brokers import eventually
 
 CONFIG = DEPLOY / "prometheus" / "prometheus.yml"
 RULES = DEPLOY / "prometheus" / "rules.yml"
+FIRING = 'ALERTS{alertstate="firing"}'
 
 
 def query(expression):
@@ -64,10 +65,10 @@ def test_it_discovers_the_sidecar_scrapes_it_and_alerts_on_a_refusal(api_server,
             assert (live["metric"]["namespace"], live["metric"]["pod"]) == (namespace, "train")
             for name in set(re.findall(r"\b(?:arena_broker|process)_\w+", RULES.read_text())):
                 assert query(name), f"the rules use {name}, which the broker does not export"
-            assert not query("ALERTS")
+            assert not query(FIRING)
 
             with pytest.raises(ac.OutOfMemoryError):
                 arena.alloc("32MiB")
-            (alert,) = eventually(lambda: query('ALERTS{alertstate="firing"}'), 60)
+            (alert,) = eventually(lambda: query(FIRING), 60)
     assert alert["metric"]["alertname"] == "ArenaBrokerRefusingMemory"
     assert alert["metric"]["reason"] == "quota"

@@ -87,6 +87,9 @@ spec:
           image: arena-broker:cuda12
           command: [python, /opt/arena-broker/examples/train.py]
           env:
+            # The root is read-only, and CuPy and PyTorch cache compiled kernels here.
+            - name: HOME
+              value: /tmp
             - name: ARENA_BROKER_SOCKET
               value: /run/arena/broker/broker.sock
             # Seconds that connect() waits for a broker to appear.
