@@ -33,8 +33,7 @@ class Recycler {
       return retire_in_order(slot);
     }
     if (block.lane == kPrivateLane) return park(block);
-    const bool crowded = counters_->live_blocks >= kCrowd;
-    crowded && block.size <= counters_->live_bytes / kSliver ? stage(block) : give_back(slot);
+    worth_staging(block) ? stage(block) : give_back(slot);
   }
 
   // NumPy's temporaries come and go in the same size, so the last private block to be freed stays
@@ -51,6 +50,7 @@ class Recycler {
   void retire_remnant(Slot slot);
   // Moves waiting blocks on. With `force`, a CUDA stream is made to wait for the others.
   void collect(bool force);
+  // Merges the few freed blocks that were held back for speed. collect does so too.
   void merge_staged();
   // The streams that waiting blocks wait for.
   std::vector<Stream> awaited() const;
@@ -61,7 +61,7 @@ class Recycler {
 
  private:
   static constexpr u64 kCrowd = 16384;  // live blocks, at which the tables outgrow a core's cache
-  static constexpr u64 kSliver = 4096;  // only a block under this fraction of them is staged
+  static constexpr u64 kSliver = 4096;  // a staged block is under this fraction of the live bytes
 
   struct Staged {
     NodeId node = kNone;
@@ -86,6 +86,11 @@ class Recycler {
     parked_ = std::exchange(block.node, kNone);
   }
 
+  // A scope or a reset takes blocks in the order of their birth, which the caches follow well.
+  bool worth_staging(const Block& block) const {
+    return counters_->live_blocks >= kCrowd && block.size <= counters_->live_bytes / kSliver &&
+           (block.fate == Fate::kFreed || block.fate == Fate::kDropped);
+  }
   void stage(Block& block);
   void retire_in_order(Slot slot);
   bool advance(Waiting& waiting, bool force);
