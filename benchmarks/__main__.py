@@ -28,7 +28,7 @@ def main() -> int:
     if unknown := [name for name in options.names if name not in NAMES]:
         parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(NAMES)}")
     results = Results(this_machine())
-    if results.load > 0.5:
+    if results.busy:
         print(f"The load average is {results.load:.1f}, so expect wide spreads.")
     path = options.output or ROOT / "results" / f"bench-{results.started}.json"
     return run_all(dict.fromkeys(options.names or NAMES, _SECONDS_EACH), results, path)

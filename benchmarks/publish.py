@@ -21,7 +21,8 @@ def _table(name: str, results: Results) -> str:
     command = "make gpu-bench" if name.startswith("gpu.") else f"make bench ONLY={name}"
     lines = ["| Work | Beside | Result | Target | Figures |", "| --- | --- | --- | --- | --- |"]
     lines += map(_line, results.sections[name])
-    return "\n".join([*lines, "", f"`{command}`, on {results.hardware}."])
+    busy = f", under a load average of {results.load:.1f}" if results.busy else ""
+    return "\n".join([*lines, "", f"`{command}`, on {results.hardware}{busy}."])
 
 
 def rewrite(page: str, results: Results) -> str:

@@ -44,6 +44,11 @@ class Results:
     sections: dict[str, list[Row]] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def busy(self) -> bool:
+        """Whether other work was running when the benchmarks began."""
+        return self.load > 1
+
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         text = json.dumps({"version": VERSION, **asdict(self)}, indent=1, ensure_ascii=False)

@@ -18,7 +18,7 @@ def rehearse(names: list[str]) -> int:
     """Run the code at a tiny scale, and tell only which rows it reached."""
     for name in names:
         try:
-            rows = collect(f"benchmarks.{name}", SECONDS[name], "rehearsal")
+            rows = collect(f"benchmarks.{name}", sum(SECONDS.values()), "rehearsal")
         except BenchmarkError as error:
             sys.exit(f"{name} failed: {error}")
         for row in rows:
