@@ -213,3 +213,21 @@ def test_exit_with_arenas_open_or_just_dropped_is_silent(small, start_job):
     assert job.finish() == 0
     assert job.stderr == ""
     eventually(lambda: not reserved(small) and not small.status().clients)
+
+
+@on_host
+def test_exit_lets_a_listener_finish_what_it_is_doing(small, start_job):
+    job = start_job(small)
+    job.run("""
+        arena, closing = connect(), threading.Event()
+        def slowly():
+            closing.set()
+            time.sleep(0.5)
+            os.write(2, b"finished")
+        arena._tenancy.on_close.append(slowly)
+        del arena
+        gc.collect()
+        closing.wait()
+    """)
+    assert job.finish() == 0
+    assert job.stderr == "finished"

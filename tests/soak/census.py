@@ -20,17 +20,14 @@ def segments(broker, clients):
     return found
 
 
-def held_at_once(broker, clients, above):
-    """Return the bytes that were held at one moment, or 0 if they are not above a figure.
+def held_during(broker, clients, action):
+    """Return the bytes that were held throughout an action, and its result.
 
     One pass takes time, and could count a segment together with the one that replaced it. Those
     seen by two passes all existed between them.
     """
-    first = segments(broker, clients)
-    if sum(first.values()) <= above:
-        return 0
-    second = segments(broker, clients)
-    return sum(size for inode, size in first.items() if inode in second)
+    first, result, second = segments(broker, clients), action(), segments(broker, clients)
+    return sum(size for inode, size in first.items() if inode in second), result
 
 
 def footprint(pid):

@@ -121,6 +121,7 @@ class Run:
         self.dealt["broker kills"] += 1
         self._watch(self.random.uniform(0, 10 * self.plan.pause), broker_alive=False)
         self.broker.start()
+        self._check_memory(self.broker.process.pid)  # before every survivor has reconnected
 
     # Promises.
 
@@ -154,16 +155,20 @@ class Run:
         raise AssertionError(f"client {number} hangs where its stacks above show")
 
     def _check_memory(self, broker):
+        def counted():
+            return self.broker.status().reserved_bytes if broker else self.capacity
+
         clients = [slot.pid for slot in self.slots.values()]
-        self.peak = max(self.peak, census.held_at_once(broker, clients, self.peak))
-        self.samples += 1
-        assert self.peak <= self.capacity, f"{self.peak} bytes are held, of {self.capacity}"
+        held, admitted = census.held_during(broker, clients, counted)
+        self.peak, self.samples = max(self.peak, held), self.samples + 1
+        assert held <= admitted <= self.capacity, (
+            f"{held} bytes are held, and the broker counts {admitted} of {self.capacity}"
+        )
 
     def _check_broker(self):
         log = self.broker.log
         assert self.broker.process.poll() is None, f"the broker died\n{log}"
         assert "Traceback" not in log, log
-        assert self.broker.status().reserved_bytes <= self.capacity
 
     def _reap(self, number, expected):
         deadline = time.monotonic() + _HANG_SECONDS

@@ -23,7 +23,6 @@ def test_a_short_fault_run(pytestconfig):
 def test_the_census_counts_a_segment_once_and_sees_it_without_a_broker():
     with Broker() as broker, contextlib.closing(Job(broker)) as job:
         job.run("arena = connect(); x = arena.alloc('8MiB')")
-        assert census.held_at_once(broker.process.pid, [job.pid], 0) == 8 << 20
-        assert census.held_at_once(broker.process.pid, [], 0) == 8 << 20
-        broker.kill()
-        assert census.held_at_once(None, [job.pid], 0) == 8 << 20
+        for holders in [(broker.process.pid, [job.pid]), (broker.process.pid, [])]:
+            assert census.held_during(*holders, list) == (8 << 20, [])
+        assert census.held_during(None, [job.pid], broker.kill)[0] == 8 << 20
