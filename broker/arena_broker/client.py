@@ -27,7 +27,7 @@ _PAGE_BYTES = 4096
 @dataclass(eq=False)
 class Client:
     id: int
-    token: str
+    token: str = field(repr=False)
     name: str
     mode: pb.Mode.ValueType
     account: Account

@@ -245,14 +245,17 @@ class Registry:
         """Release dead survivors and expired arenas, for ever."""
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
-            for key, account in self.survivors.copy().items():
-                if account.file and not account.file.locked():
-                    logs.info("left", f"{account.name} left", client=account.name)
-                    self.tasks.start(self.ledger.close(self.survivors.pop(key)))
-            for client in self.clients.values():
-                if client.tally.baseline is None:
-                    client.stats()
-                self._expire_if_due(client)
+            self._sweep_once()  # apart, or a loop variable would keep a client after it had left
+
+    def _sweep_once(self) -> None:
+        for key, account in self.survivors.copy().items():
+            if account.file and not account.file.locked():
+                logs.info("left", f"{account.name} left", client=account.name)
+                self.tasks.start(self.ledger.close(self.survivors.pop(key)))
+        for client in self.clients.values():
+            if client.tally.baseline is None:
+                client.stats()
+            self._expire_if_due(client)
 
     async def collect_closed_engines(self) -> None:
         """Free engines that a failed call's traceback holds in a cycle, for ever.

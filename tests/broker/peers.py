@@ -178,4 +178,4 @@ def await_return_to(before, broker):
 
     with contextlib.suppress(AssertionError):
         eventually(lambda: not grown())
-    assert not grown()
+    assert not grown(), f"before and after: {grown()}"

@@ -67,8 +67,9 @@ def test_scopes_and_captures(host):
             scope = job.EnterScope(parent_id=scope).scope_id
         with refused("FAILED_PRECONDITION", f"{limits.SCOPE_DEPTH} deep"):
             job.EnterScope(parent_id=scope)
-        for _ in range(limits.OPEN_SCOPES - limits.SCOPE_DEPTH):
-            job.EnterScope()
+        for _ in range((limits.OPEN_SCOPES - limits.SCOPE_DEPTH) // 128):
+            for call in [job.start("EnterScope") for _ in range(128)]:
+                call.result()
         with refused(OVER, f"limit of {limits.OPEN_SCOPES}"):
             job.EnterScope()
         for _ in range(limits.CAPTURES):

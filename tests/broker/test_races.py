@@ -143,11 +143,14 @@ def test_publish_attach_unpublish_and_close_all_at_once(host):
     assert not any(buffer.readers for buffer in named)
 
 
-def test_an_rpc_arena_whose_calls_failed_leaves_no_descriptor(host):
+def test_a_closed_rpc_arena_leaves_no_descriptor_even_if_its_calls_failed(host):
     before = footprint(host)
     for _ in range(5):
         with Peer(host, "rpc", quota=MIB) as job, refused("RESOURCE_EXHAUSTED"):
             job.Alloc(sizes=[2 * MIB])
+    with Peer(host, "rpc"):  # the last client that a sweep sees
+        opened = host.status().uptime_seconds
+        eventually(lambda: host.status().uptime_seconds > opened + 0.3)
     await_return_to(before, host)
 
 
