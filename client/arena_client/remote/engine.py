@@ -19,7 +19,7 @@ from arena_core.policy import Policy
 from arena_core.records import BlockInfo, Corruption
 from arena_core.sizes import format_size
 from arena_proto import arena_pb2 as pb
-from arena_proto import limits
+from arena_proto import chunks, limits
 
 T = TypeVar("T")
 
@@ -40,22 +40,23 @@ class RemoteAccess(Access):
         self._session = session
 
     def read(self, extent: Extent, host: int) -> None:
-        def receive(chunks: Iterable[pb.ReadResponse]) -> None:
+        def receive(packets: Iterable[bytes]) -> None:
             done = 0
-            for chunk in chunks:
-                data = chunk.data
-                if done + len(data) > extent.nbytes:
+            for packet, start in map(chunks.decode, packets):
+                length = len(packet) - start
+                if done + length > extent.nbytes:
                     raise ArenaError("the broker sent more than was asked for")
-                ctypes.memmove(host + done, data, len(data))
-                done += len(data)
+                source = ctypes.c_void_p.from_buffer_copy(ctypes.c_char_p(packet)).value or 0
+                ctypes.memmove(host + done, source + start, length)
+                done += length
 
         if extent.nbytes:
             self.settle(extent.block)
             request = pb.ReadRequest(source=_message(extent))
-            self._heap.call("Read", request, nbytes=extent.nbytes, consume=receive)
+            self._heap.call("ReadPackets", request, nbytes=extent.nbytes, consume=receive)
 
     def write(self, extent: Extent, host: int) -> None:
-        def chunks(request: pb.WriteRequest) -> Iterator[pb.WriteRequest]:
+        def messages(request: pb.WriteRequest) -> Iterator[pb.WriteRequest]:
             for done in range(0, max(extent.nbytes, 1), limits.CHUNK_BYTES):
                 length = min(limits.CHUNK_BYTES, extent.nbytes - done)
                 with reading:
@@ -70,7 +71,7 @@ class RemoteAccess(Access):
         first, sending = pb.WriteRequest(token=self._session.token, target=_message(extent)), True
         try:
             with self._heap.calling(first.deferred):
-                self._session.call("Write", chunks(first), nbytes=extent.nbytes)
+                self._session.call("Write", messages(first), nbytes=extent.nbytes)
         finally:
             with reading:
                 sending = False
