@@ -71,7 +71,7 @@ def _host_and_port(text: str) -> tuple[str, int]:
     host, colon, port = text.rpartition(":")
     if colon and port.isascii() and port.isdigit() and int(port) < 1 << 16:
         return host.removeprefix("[").removesuffix("]"), int(port)
-    raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9400, or :9400 for any host")
+    raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9464, or :9464 for any host")
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:

@@ -35,7 +35,7 @@ SETTINGS = {
     "trim_wait": ("0.5", 0.5),
     "ttl": ("0", 0),
     "drain": ("9", 9),
-    "metrics": ("[::1]:9400", ("::1", 9400)),
+    "metrics": ("[::1]:9464", ("::1", 9464)),
     "log_format": ("json", "json"),
     "poison": ("wide", "wide"),
 }
@@ -64,7 +64,7 @@ def test_every_flag_has_a_variable():
         ("max-clients", "0"),
         ("ttl", "nan"),
         ("drain", "soon"),
-        ("metrics", "9400"),
+        ("metrics", "9464"),
         ("metrics", "localhost:65536"),
         ("log-format", "xml"),
         ("socket", "/" + "x" * 110),
