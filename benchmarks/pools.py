@@ -49,7 +49,7 @@ def time_pairs(
 ) -> list[Row]:
     with arena.scope():
         pools = {"": of_arena(arena), **peers}
-        times = interleave({name: pool.pair(nbytes, 2000) for name, pool in pools.items()}, rounds)
+        times = interleave({name: pool.pair(nbytes, 500) for name, pool in pools.items()}, rounds)
     return _rows(f"`alloc(n).free()` in a scope, {size_name(nbytes)}", times, peers, target)
 
 

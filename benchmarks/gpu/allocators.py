@@ -78,7 +78,7 @@ def run(scale_name: str = "full") -> list[Row]:
     rows = []
     with ac.spawn(0) as arena:
         for nbytes in scale.sizes:
-            rows += pools.time_pairs(arena, peers, nbytes, _AHEAD, scale.rounds)
+            rows += pools.time_pairs(arena, peers, nbytes, _AHEAD, 10 * scale.rounds)
         for trace in scale.traces:
             rows += pools.time_trace(arena, peers, trace, _AHEAD, scale.rounds)
     return rows + absent
