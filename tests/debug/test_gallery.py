@@ -18,15 +18,24 @@ ROLES = "allocated|reclaimed|used|noticed|asked"
 HEADLINE = r"^(?:[\w.]+Error: )?([a-z-]+): "
 
 
-def run(broker, program, debug):
-    plain_numpy = "arena_client" not in program.read_text()
-    command = [sys.executable, *(["-m", "arena_cli", "run"] if plain_numpy else []), str(program)]
+@pytest.fixture(scope="module")
+def run(shared_broker):
     environment = os.environ | {
-        "ARENA_BROKER_SOCKET": str(broker.socket),
-        "ARENA_BROKER_DEBUG": str(int(debug)),
+        "ARENA_BROKER_SOCKET": str(shared_broker("host").socket),
         "OPENBLAS_NUM_THREADS": "1",
     }
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=170)
+
+    def run_one(program, debug):
+        launcher = [] if "arena_client" in program.read_text() else ["-m", "arena_cli", "run"]
+        return subprocess.run(
+            [sys.executable, *launcher, str(program)],
+            env=environment | {"ARENA_BROKER_DEBUG": str(int(debug))},
+            capture_output=True,
+            text=True,
+            timeout=170,
+        )
+
+    return run_one
 
 
 def marked_places(program):
@@ -56,11 +65,11 @@ def test_the_table_has_every_program_and_counts_them():
 
 
 @pytest.mark.parametrize("name", TABLE)
-def test_the_bug_its_twin_and_the_bug_with_debug_off(shared_broker, name):
-    broker, program, (on, off) = shared_broker("host"), GALLERY / f"{name}.py", TABLE[name]
+def test_the_bug_its_twin_and_the_bug_with_debug_off(run, name):
+    program, (on, off) = GALLERY / f"{name}.py", TABLE[name]
     ways = [(program, True), (GALLERY / "fixed" / program.name, True), (program, False)]
     with ThreadPoolExecutor() as pool:
-        bug, twin, unchecked = pool.map(lambda way: run(broker, *way), ways)
+        bug, twin, unchecked = pool.map(lambda way: run(*way), ways)
 
     assert (twin.returncode, headlines(twin)) == (0, set()), twin.stderr
 
@@ -81,12 +90,12 @@ def test_the_bug_its_twin_and_the_bug_with_debug_off(shared_broker, name):
     assert (outcome, reported_places(unchecked)) == (off, set())
 
 
-def test_the_reports_in_the_manual_are_the_real_ones(shared_broker):
+def test_the_reports_in_the_manual_are_the_real_ones(run):
     manual = (ROOT / "docs" / "debugging.md").read_text()
     shown = re.findall(r"```text\n(.*?)```", manual, re.DOTALL)
     assert shown
     for report in shown:
         name = re.search(r" at (\w+\.py):", report)[1]
-        real = run(shared_broker("host"), GALLERY / name, debug=True).stderr
+        real = run(GALLERY / name, debug=True).stderr
         real = re.sub(rf"  # ({ROLES}).*", "", real.replace(f"{GALLERY}/", ""))
         assert " ".join(report.split()) in " ".join(real.split())
