@@ -21,7 +21,7 @@ struct Allocator {
   Sites* sites;      // null unless call sites are recorded
   Stream stream;
   PyObject *engine, *heap_object, *sites_object;
-  PyObject* frame;  // a ContextVar: None, or (context, scope id, scope)
+  PyObject* frame;  // a ContextVar: None, or (FrameKey as bytes, scope)
 
   struct KnownDtype {
     PyObject *spelling, *dtype;
