@@ -246,6 +246,16 @@ def test_a_capture_gets_room_for_what_the_warm_up_used(hooked, pt, rig, streams)
             pt.tensor(500 * MIB)
 
 
+def test_a_capture_gets_room_for_the_cublas_workspaces_of_a_new_stream(hooked, pt, rig, streams):
+    hooked()
+    for _ in ("forward", "backward"):
+        pt.tensor(32 * MIB, streams[1].handle)  # the warm-up's, which PyTorch keeps
+    pt.tensor(MIB, streams[1].handle).free()
+    with graph_capture(pt, rig, streams[0], pool=6):
+        made = [pt.tensor(nbytes) for nbytes in (MIB, 32 * MIB, MIB, 32 * MIB, MIB)]
+    assert all(each.ptr for each in made)
+
+
 def test_a_reclaiming_step_takes_its_own_threads_and_autograds_tensors(hooked, pt, rig):
     arena = hooked(poison=True)
     with ThreadPoolExecutor(1) as loader, arena.step(reclaim=True):

@@ -25,11 +25,12 @@ def make_room(arena: Arena, size: int, stream: int, *, private: bool = False) ->
     engine_of(arena).make_room(size, stream, private, True)
 
 
-def prepare_for_capture(arena: Arena, stream: int, earlier_peak: int = 0) -> None:
+def prepare_for_capture(arena: Arena, stream: int, earlier_peak: int = 0, extra: int = 0) -> None:
     """Make room for a graph that is about to be captured, since an arena cannot grow then.
 
     A capture follows a warm-up of the same work, so the peak says what it will need. Twice that
     is asked for, because a graph cannot always reuse what it has freed. Less is no error yet.
+    ``extra`` is for what the warm-up does not show.
     """
     engine = engine_of(arena)
     if not engine.heap.usable or engine.heap.capturing(stream):
@@ -37,7 +38,7 @@ def prepare_for_capture(arena: Arena, stream: int, earlier_peak: int = 0) -> Non
     counters = engine.heap.counters()
     live = counters["live_bytes"]
     wanted = max(2 * (max(counters["peak_live_bytes"], earlier_peak) - live), _LEAST_HEADROOM)
-    wanted = min(wanted, arena.quota - live)
+    wanted = min(wanted + extra, arena.quota - live)
     while wanted >= MIB:
         try:
             engine.make_room(wanted, stream, False, False)

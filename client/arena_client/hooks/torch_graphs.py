@@ -11,11 +11,16 @@ from typing import TYPE_CHECKING
 
 from arena_client.hooks.growth import engine_of, prepare_for_capture
 from arena_core.errors import ArenaError
+from arena_core.sizes import MIB
 
 if TYPE_CHECKING:
     from arena_client.arena import Arena
 
 PoolKey = tuple[int, ...]  # the GPU, and PyTorch's two numbers
+
+# cuBLAS gets a lasting workspace for each thread and stream, of 32 MiB from Hopper on. A capture
+# has a stream of its own, so its forward and backward threads each make one, and cuBLASLt's too.
+_WORKSPACE_BYTES = 4 * 32 * MIB
 
 
 @dataclass
@@ -42,7 +47,7 @@ class GraphPools:
             pool.graphs += 1
             pool.captured_on.add(stream)
             self._capturing.add(key)
-        prepare_for_capture(arena, stream, earlier_peak)
+        prepare_for_capture(arena, stream, earlier_peak, _WORKSPACE_BYTES)
         heap.expect_capture(pool.capture)
 
     def end(self, key: PoolKey) -> None:
