@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import arena_client as ac
-from tests.sharing.conftest import MIB, on, on_descriptors, on_host, reserved
+from tests.sharing.conftest import MIB, on, on_host, reserved
 from tests.sharing.processes import stopped
 from tests.support.brokers import eventually
 
@@ -120,7 +120,7 @@ def test_a_client_that_never_reads_its_notices_does_not_block_the_broker(
     eventually(lambda: reserved(broker) == 8 * MIB)
 
 
-@on_descriptors
+@on_host
 def test_three_jobs_with_alternating_peaks_share_less_than_their_sum(small, start_job):
     jobs = [start_job(small) for _ in range(3)]
     for number, job in enumerate(jobs):

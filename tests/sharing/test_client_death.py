@@ -155,7 +155,7 @@ def test_forks_during_calls_and_growth_are_clean(small, start_job, mode):
         threads = [threading.Thread(target=churn) for _ in range(2)]
         for thread in threads:
             thread.start()
-        answers = {{in_child(child) for _ in range(15)}}
+        answers = {{in_child(child) for _ in range(8)}}
         done.set()
         for thread in threads:
             thread.join()

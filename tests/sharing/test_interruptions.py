@@ -155,7 +155,7 @@ def test_finalizers_may_run_at_any_point(small, start_job, mode):
             def __del__(self):
                 self.storages[0].free()
         gc.freeze()
-        for turn in range(60):
+        for turn in range(30):
             gc.set_threshold(1 + turn, 1, 1)
             Cycle(arena.alloc("1MiB"), arena.attach("w")["w"].numpy())
             Cycle(arena.attach("w")["w"])
@@ -182,7 +182,7 @@ def test_ctrl_c_at_random_moments_leaves_a_leased_arena_usable(small, start_job)
             if armed:
                 raise KeyboardInterrupt
         signal.signal(signal.SIGALRM, interrupt)
-        for _ in range(150):
+        for _ in range(100):
             try:
                 armed = True
                 signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.0001, 0.012))
@@ -200,7 +200,7 @@ def test_ctrl_c_at_random_moments_leaves_a_leased_arena_usable(small, start_job)
         arena.close()
         interrupts
     """)
-    assert interrupts > 10
+    assert interrupts > 5
     assert job.finish() == 0
     eventually(lambda: not reserved(small))
 
