@@ -303,6 +303,17 @@ def test_the_everyday_statistics(hooked, pt, monkeypatch):
     assert re.search(r"(?s)OOMs: 1 .*Allocated memory +\| +1024 KiB", torch.cuda.memory_summary(0))
 
 
+def test_torch_accelerator_sees_the_arena_too(hooked, pt, monkeypatch):
+    hooked()
+    monkeypatch.setattr(torch.cuda, "_initialized", True)
+    monkeypatch.setattr(torch._C, "_cuda_emptyCache", pt.call_empty_cache, raising=False)
+    tensor = pt.tensor(MIB)
+    assert torch.accelerator.memory_allocated(0) == MIB
+    tensor.free()
+    torch.accelerator.empty_cache()
+    assert torch.accelerator.memory_reserved(0) == 0
+
+
 def test_what_cannot_work_is_turned_off_with_one_warning(hooked, caplog, monkeypatch):
     hooked()
     monkeypatch.setattr(torch.cuda, "_initialized", True)

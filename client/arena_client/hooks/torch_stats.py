@@ -55,6 +55,9 @@ class Statistics:
         torch._C._accelerator_resetPeakStats = self._reset_peaks
         torch._C._cuda_resetAccumulatedMemoryStats = self._reset_accumulated
         torch._C._accelerator_resetAccumulatedStats = self._reset_accumulated
+        # torch.accelerator goes on asking the allocator that was replaced, which never starts.
+        torch._C._accelerator_isAllocatorInitialized = torch.cuda.is_initialized
+        torch._C._accelerator_emptyCache = torch.cuda.empty_cache
 
     def peak_before_reset(self, arena: Arena) -> int:
         return self._earlier_peaks[arena]
