@@ -24,11 +24,28 @@ PY
 
 "$python" -m venv --without-pip "$venv"
 packages=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-"$python" -c 'import sys; print(*filter(None, sys.path), sep="\n")' >"$packages/machine.pth"
+"$python" - "$packages" <<'PY'
+import pathlib, sys
+packages, folders = pathlib.Path(sys.argv[1]), [each for each in sys.path if each]
+(packages / "machine.pth").write_text("".join(f"{each}\n" for each in folders))
+
+# CuPy and cuda-bindings look for NVIDIA's libraries in this environment's own site-packages, and
+# not along sys.path. Each file gets a link of its own, so that pip never writes through one.
+for link in list(packages.glob("nvidia/**/*")):
+    if link.is_symlink():
+        link.unlink()
+for folder in map(pathlib.Path, folders):
+    for file in folder.glob("nvidia/**/*"):
+        link = packages / file.relative_to(folder)
+        if file.is_file() and not link.exists():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file)
+PY
 
 install=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check)
 if [ -d wheels ]; then install+=(--no-index --find-links wheels); fi
 lacks() { ! "$venv/bin/python" -c "import $1" 2>/dev/null; }
+if lacks pip; then "$venv/bin/python" -m ensurepip >/dev/null; fi
 
 wanted=(scikit-build-core nanobind pytest pytest-asyncio pytest-timeout hypothesis scikit-learn)
 if lacks cuda.bindings; then wanted+=("cuda-bindings==$cuda.*"); fi
