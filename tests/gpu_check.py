@@ -16,6 +16,7 @@ import pytest
 
 from arena_core.devices import open_device
 from arena_core.errors import DeviceError
+from tests.contract.rig import spread_streams
 
 TESTS = Path(__file__).parent
 PACKAGES = ("arena-broker", "cuda-bindings", "cupy-cuda12x", "cupy-cuda13x", "numpy", "torch")
@@ -68,6 +69,7 @@ def describe_gpu():
 
 
 def check():
+    spread_streams()
     try:
         gpu = describe_gpu()
     except DeviceError as error:

@@ -1,12 +1,9 @@
-import os
-
 import pytest
 
 from arena_core.devices import open_device
-from tests.contract.rig import rig_for
+from tests.contract.rig import rig_for, spread_streams
 
-# A real GPU spreads streams over this many queues, and a stalled stream holds up its whole queue.
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+spread_streams()
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ The rig goes behind the arena's back: it reads and writes by address, and tells 
 
 import contextlib
 import ctypes
+import os
 import threading
 import time
 
@@ -22,6 +23,15 @@ in_rpc_mode = pytest.mark.parametrize("mode", ["rpc"])
 _SLOW_SECONDS = 0.03
 _LONGEST_STALL_SECONDS = 30
 _libc = ctypes.CDLL(None)
+
+
+def spread_streams():
+    """Ask for the most hardware queues, since a stalled stream holds up its whole queue.
+
+    The driver reads these when it starts.
+    """
+    for name in ("CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_DEVICE_MAX_COPY_CONNECTIONS"):
+        os.environ.setdefault(name, "32")
 
 
 def bits(value):
