@@ -87,7 +87,7 @@ class HostDevice(Device):
                 stream.raise_failure()
 
     def idle(self, stream: int) -> bool:
-        with self._scheduler.changed:
+        with self._scheduler.lock:
             found = self._scheduler.streams.get(stream)
             return not found or found.done_before(math.inf)
 

@@ -26,7 +26,9 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.changed = threading.Condition()
+        # Taken directly, since a signal can interrupt a Condition's own __enter__ with it held.
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
         self.tickets = itertools.count(1)
         self.running = threading.local()
         self.streams: weakref.WeakValueDictionary[int, HostStream] = weakref.WeakValueDictionary()
@@ -34,7 +36,7 @@ class Scheduler:
 
     def wait(self, handles: Iterable[int] | None) -> list[HostStream]:
         """Wait for the earlier work of these streams, or of all, and return them."""
-        with self.changed:
+        with self.lock:
             found = self.streams.values() if handles is None else map(self.streams.get, handles)
             streams = [stream for stream in found if stream]
             ticket = getattr(self.running, "ticket", 0) or next(self.tickets)
@@ -51,7 +53,7 @@ class HostStream(Stream):
         self._work: deque[Callable[[], object]] = deque()
         self._has_worker = False
         weakref.finalize(self, _native.recycle_host_stream, self.handle).atexit = False
-        with scheduler.changed:
+        with scheduler.lock:
             scheduler.streams[self.handle] = self
 
     def launch(self, work: Callable[..., object], /, *args: object) -> None:
@@ -63,7 +65,7 @@ class HostStream(Stream):
         if not callable(work):
             raise TypeError(f"launch() takes a callable, not {type(work).__name__}")
         self._require_own_process()
-        with self.scheduler.changed:
+        with self.scheduler.lock:
             if not self._has_worker:
                 threading.Thread(target=self._serve, name="arena-stream", daemon=True).start()
                 self._has_worker = True
@@ -94,7 +96,7 @@ class HostStream(Stream):
     def _serve(self) -> None:
         scheduler = self.scheduler
         while True:
-            with scheduler.changed:
+            with scheduler.lock:
                 if not scheduler.changed.wait_for(lambda: self._work, _IDLE_SECONDS):
                     self._has_worker = False
                     return
@@ -107,7 +109,7 @@ class HostStream(Stream):
             # Blocks that waited for this work are poisoned before any waiter goes on.
             for collect in scheduler.after_work.copy():
                 collect()
-            with scheduler.changed:
+            with scheduler.lock:
                 self._tickets.popleft()
                 scheduler.changed.notify_all()
 
