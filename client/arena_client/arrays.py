@@ -74,7 +74,8 @@ def as_pattern(value: Any, dtype: Dtype) -> bytes:
         raise TypeError(f"{value!r} is complex, and {dtype} is not")
     with np.errstate(all="ignore"):
         element = given.astype(dtype)
-    if dtype.kind in "biu" and element.item() != given.item():
+    changed = dtype.kind in "biu" and element.item() != given.item()
+    if changed or (np.isfinite(given) and not np.isfinite(element)):
         raise ValueError(f"{value!r} cannot be stored in {dtype}")
     return element.tobytes()
 

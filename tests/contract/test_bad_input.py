@@ -190,3 +190,18 @@ def test_no_broker_at_the_address(broker, mode):
 def test_a_socket_path_that_is_too_long(tmp_path):
     with pytest.raises(ValueError, match="too long"):
         ac.connect(tmp_path / ("x" * 108))
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("float16", 1e6), ("float8_e4m3fn", 1000)])
+def test_a_fill_value_that_overflows(arena, dtype, value):
+    x = arena.zeros(2, dtype)
+    with pytest.raises(ValueError, match="cannot be stored"):
+        x.fill(value)
+    assert x.read().tolist() == [0, 0]
+    x.fill(float("nan"))
+    assert np.isnan(x.read()).all()
+
+
+def test_a_device_with_no_such_name():
+    with pytest.raises(ValueError, match="a device is 'host', or a GPU's number or UUID"):
+        ac.connect(device="cpu")

@@ -20,6 +20,8 @@ def open_device(name: str) -> Device:
     device: Device
     if name == "host":
         device = HostDevice()
+    elif not (name.isdecimal() or name.startswith("GPU-")):
+        raise ValueError(f"a device is 'host', or a GPU's number or UUID, not {name!r}")
     else:
         from arena_core.devices.cuda.device import CudaDevice
 
