@@ -154,7 +154,10 @@ class Scope(_Wrapper):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._end(failed=kind is not None)
+        try:
+            await self._end(failed=kind is not None)
+        finally:
+            self.blocking._overdue = True
 
     async def close(self) -> None:
         await self._end(failed=False)
@@ -163,8 +166,8 @@ class Scope(_Wrapper):
         try:
             await _to_its_end(_off_loop(self._arena, partial(self.blocking._end, failed=failed)))
         finally:
-            if not self.blocking._open:
-                self.blocking._leave()
+            if not self.blocking._open:  # the other thread changed only its own context
+                self._arena._open_scope()
 
 
 class Capture(_Wrapper):

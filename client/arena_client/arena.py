@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import logging
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from arena_client import arrays, hooks, named
@@ -73,6 +76,10 @@ class Arena(Owner):
         self._observers: list[Callable[[], None]] = []  # called whenever the heap is attended to
         self._last_leaks: list[Finding] = []
         self._last_counters = dict.fromkeys(_native.COUNTERS, 0)
+        if debug:
+            at_exit = partial(_look_at_exit, weakref.ref(self))
+            atexit.register(at_exit)
+            tenancy.on_close.append(partial(atexit.unregister, at_exit))
 
     # Allocation. The native methods come here for all but the common case.
 
@@ -316,12 +323,18 @@ class Arena(Owner):
             with contextlib.suppress(ArenaError):  # a capture or a failed stream: not close's news
                 self._backend.check(self._site())
             self.findings()
-            for leak in self._last_leaks:
-                _log.warning("%s", leak)
+            self._reporter.log(self._last_leaks)
         if self.mode == "rpc":
             lasting = ("peak_", "allocations", "step", "stale_", "poison_", "skipped_")
             counters = self._engine.counters().items()
             self._last_counters |= {key: n for key, n in counters if key.startswith(lasting)}
+
+    def _look_unasked(self) -> None:
+        """Debug mode's last check, for an arena that the program never closes."""
+        if self._engine.usable:
+            with contextlib.suppress(ArenaError):
+                self._last_look()
+            self._reporter.log_unraised()
 
     def __enter__(self) -> Arena:
         return self
@@ -331,6 +344,8 @@ class Arena(Owner):
 
     def __del__(self) -> None:
         if not (self._tenancy.closed or self._tenancy.session.inherited):
+            if self._debug:
+                self._tenancy.on_close.append(self._look_unasked)
             self._tenancy.abandon()
 
     def __reduce__(self) -> NoReturn:
@@ -347,10 +362,14 @@ class Arena(Owner):
             raise ArenaError("the arena is closed")
 
     def _open_scope(self) -> Scope | None:
-        """Return the caller's innermost scope. One that a generator holds may close elsewhere."""
+        """Return the caller's innermost scope, passing over those that have ended elsewhere."""
         scope: Scope | None = self._scope()
-        while scope and not scope._open:
+        while scope:
+            scope._end_if_overdue()
+            if scope._open:
+                break
             scope = scope._parent
+            self._set_scope(scope)
         return scope
 
     def _require_outside_scopes(self, operation: str) -> None:
@@ -358,3 +377,8 @@ class Arena(Owner):
         if scope := self._open_scope():
             where = f"scope {scope.name!r}" if scope.name else "a scope"
             raise ScopeError(f"{operation} cannot be called inside {where}")
+
+
+def _look_at_exit(reference: weakref.ref[Arena]) -> None:
+    if arena := reference():
+        arena._look_unasked()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import logging
 import os
 import site
 import sysconfig
@@ -13,6 +14,8 @@ from arena_core.errors import CorruptionError
 from arena_core.findings import Finding, Frame, Place
 from arena_core.records import BlockInfo, Corruption, Leak
 from arena_core.sizes import format_size
+
+_log = logging.getLogger("arena")
 
 _OWN_PACKAGES = ("arena_client", "arena_core", "arena_cli")
 _MOST_FINDINGS = 1000
@@ -37,6 +40,15 @@ class Reporter:
         self.found: list[Finding] = []  # in debug mode: the first thousand, without repeats
         self._signatures: set[object] = set()
         self._unraised: list[Finding] = []
+        self.quiet = False  # someone else shows the findings
+
+    def log(self, findings: list[Finding]) -> None:
+        for finding in () if self.quiet else {each.signature: each for each in findings}.values():
+            _log.warning("%s", finding)
+
+    def log_unraised(self) -> None:
+        findings, self._unraised = self._unraised, []
+        self.log(findings)
 
     def place(self, site_number: int) -> Place:
         return tuple(Frame(*frame) for frame in self.sites.frames(site_number))

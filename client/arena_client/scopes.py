@@ -26,11 +26,17 @@ class Scope:
         self._id = 0
         self._open = False
         self._parent: Scope | None = None
+        self._inner: set[Scope] = set()
         self._depth = 0
+        self._overdue = False  # its with block is over, so it ends as soon as it can
 
     def __enter__(self) -> Scope:
-        self._begin()
-        self._arena._set_scope(self)
+        try:
+            self._begin()
+            self._arena._set_scope(self)
+        except KeyboardInterrupt:
+            self._end(failed=True)
+            raise
         return self
 
     def _begin(self) -> None:
@@ -45,6 +51,8 @@ class Scope:
         parent_id = parent._id if parent else 0
         self._id = arena._engine.enter_scope(parent_id, self.name, self._step, self._reclaim)
         self._open = True
+        if parent:
+            parent._inner.add(self)
 
     def keep(self, *storages: Any) -> Any:
         """Have these move to the enclosing scope at exit, and return the one, or all as a tuple.
@@ -84,15 +92,23 @@ class Scope:
     ) -> None:
         if not self._id:
             raise ScopeError("the scope was never entered")
-        self._end(failed=kind is not None)
+        try:
+            self._end(failed=kind is not None)
+        finally:
+            self._overdue = True
 
     def _end(self, *, failed: bool) -> None:
         if not self._open:
             return
         arena = self._arena
+        if self._inner and arena._engine.usable:
+            raise ScopeError(
+                f"scopes close innermost first, and {self.name!r} still has one open inside it"
+            )
         try:
             if arena._engine.usable:
-                arena._engine.exit_scope(self._id, failed, arena._site(), False)
+                with contextlib.suppress(ScopeError):  # an interrupted exit had got this far
+                    arena._engine.exit_scope(self._id, failed, arena._site(), False)
         except BrokerUnavailableError:
             self._leave()
             if not failed:
@@ -105,9 +121,18 @@ class Scope:
             arena._after_reclaim()
 
     def _leave(self) -> None:
+        if parent := self._parent:
+            parent._inner.discard(self)
         self._open = False
         if self._arena._scope() is self:
-            self._arena._set_scope(self._parent)
+            self._arena._set_scope(parent)
+        if parent:
+            parent._end_if_overdue()
+
+    def _end_if_overdue(self) -> None:
+        """Finish an exit that a scope inside it, or Ctrl-C, held up."""
+        if self._overdue and not self._inner:
+            self._end(failed=True)
 
 
 class Capture:

@@ -153,6 +153,8 @@ class Tenancy:
         """At exit, keep the listener asleep. Python would end it in the middle of native code."""
         if not self.session.inherited:
             self._parked = True
+            if self._abandoned:
+                self._close(0)  # debug mode may still have something to say
             self._working.acquire(timeout=_PARK_SECONDS)
 
     def _listen(self) -> None:

@@ -189,3 +189,32 @@ def test_a_steady_step_calls_no_broker_and_waits_for_nothing(
     after = arena.stats()
     assert (after.rpcs - before.rpcs, waits, after.step - before.step) == (0, [], 40)
     assert counted == (driver_controls and driver_controls.synchronizations())
+
+
+def test_a_step_that_a_generator_holds_up_ends_when_the_generator_does(arena):
+    def loader():
+        with arena.scope("loader"):
+            yield arena.alloc(1)
+
+    batches = loader()
+    with pytest.raises(ac.ScopeError, match="innermost first"), arena.step():
+        own, batch = arena.alloc(1), next(batches)
+    assert own.alive and batch.alive
+    batches.close()
+    assert not (own.alive or batch.alive)
+    arena.reset()
+    assert arena.stats().step == 2
+
+
+@in_lease_mode
+def test_an_exit_that_ctrl_c_interrupts_is_finished_later(arena, monkeypatch):
+    def interrupt():
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), arena.step():
+        x = arena.alloc(1)
+        monkeypatch.setattr(arena, "_site", interrupt)
+    assert x.alive
+    arena.reset()
+    assert not x.alive
