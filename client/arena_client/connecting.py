@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from arena_client.arena import Arena
@@ -39,6 +39,9 @@ _POISONS: dict[object, pb.Poison.ValueType] = {
     "wide": pb.POISON_WIDE,
 }
 _WORDS = {pb.POISON_NAN: POISON_WORDS["nan"], pb.POISON_WIDE: POISON_WORDS["wide"]}
+
+# Each is told of every arena that this process opens. `arena-broker run` is one.
+watchers: list[Callable[[Arena], None]] = []
 
 
 def connect(
@@ -158,4 +161,7 @@ def _open(path: Path, request: pb.OpenArenaRequest, timeout: float) -> Arena:
         raise
     if policy.word:
         _log.warning("poison is on: reclaimed memory is filled with %#010x, at a cost", policy.word)
-    return Arena(tenancy, reporter)
+    arena = Arena(tenancy, reporter)
+    for watcher in watchers:
+        watcher(arena)
+    return arena

@@ -69,11 +69,19 @@ def main(arguments: Sequence[str]) -> int:
     if not command:
         parser.error("name a script, or a module after -m")
     if not options.is_module and not os.access(command[0], os.R_OK):
+        if options.poison and command[0] in ("nan", "wide"):
+            parser.error(f"write the pattern as --poison={command[0]}")
         parser.error(f"cannot open {command[0]}; run takes a Python script, or -m and a module")
     if options.findings:
         summary.require_replaceable(options.findings)
         if options.findings == options.record:
             parser.error("--findings and --record need a file each")
+
+    # These are the defaults of any arena that the program opens itself.
+    if options.debug or options.findings:
+        os.environ["ARENA_BROKER_DEBUG"] = "1"
+    if options.poison:
+        os.environ["ARENA_BROKER_POISON"] = "1" if options.poison is True else options.poison
 
     pid = os.getpid()
     arenas = Arenas(

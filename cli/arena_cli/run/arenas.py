@@ -1,12 +1,12 @@
 """The arenas of one run: one for each device, opened when a framework first needs it.
 
-Opening late leaves a program free to choose its GPU, set CUDA_VISIBLE_DEVICES, or fork.
+Opening late leaves a program free to choose its GPU, set CUDA_VISIBLE_DEVICES, or fork. Arenas that
+the program opens itself are watched too, so that their findings count.
 """
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import arena_client as ac
-from arena_client.connecting import open_request
+from arena_client import connecting
 from arena_client.discovery import find_broker
 
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ class Outcome:
 
     arena: ac.Arena
     private: bool
+    programs_own: bool = False
+    recorder: Recorder | None = None
     trace: Path | None = None
     stats: ac.Stats | None = None
     findings: list[ac.Finding] = field(default_factory=list)
@@ -52,12 +54,14 @@ class Arenas:
         record: Path | None,
         **options: Any,
     ) -> None:
-        open_request(mode="lease", quarantine=None, environ=environ, **options)  # checks them
+        # This checks the options.
+        connecting.open_request(mode="lease", quarantine=None, environ=environ, **options)
         self._environ = environ
         self._options = options
         self._record = record
         self._opened: dict[str, Outcome] = {}
-        self._recorders: dict[str, Recorder] = {}
+        self._programs_own: list[Outcome] = []
+        self._opening: int | None = None  # the thread that is opening one of the run's
         self._lock = threading.RLock()
         self._only: str | None = None
         self.forked = False
@@ -68,8 +72,22 @@ class Arenas:
         elif device is not None:
             self._only = self.get(HOST if device == HOST else f"cuda:{int(device)}").device
 
+        connecting.watchers.append(self._watch)
+
+    def _watch(self, arena: ac.Arena) -> None:
+        if self.forked or self._opening == threading.get_ident():
+            return
+        with self._lock:
+            outcome = Outcome(arena, private=False, programs_own=True)
+            first = not any(each.recorder for each in self._programs_own)
+            if self._record and first and arena.mode == "lease":
+                self._start_recording(outcome, "own")
+            if arena.debug or outcome.recorder:
+                arena._reporter.quiet = True
+                self._programs_own.append(outcome)
+
     def _start_afresh(self) -> None:
-        self._opened, self._recorders, self._record = {}, {}, None
+        self._opened, self._programs_own, self._record = {}, [], None
         self._lock = threading.RLock()
         self.forked = True
 
@@ -85,9 +103,13 @@ class Arenas:
             if self._only and (self.forked or device != self._only):
                 raise NotServedError(f"this run serves only {self._only}, in its first process")
             name = device.removeprefix("cuda:")
-            if self._environ.get("ARENA_BROKER_WAIT") or self._has_broker(name):
-                return self._add(ac.connect(device=name, **self._options), private=False)
-            return self._add(ac.spawn(name, **self._options), private=True)
+            self._opening = threading.get_ident()
+            try:
+                if self._environ.get("ARENA_BROKER_WAIT") or self._has_broker(name):
+                    return self._add(ac.connect(device=name, **self._options), private=False)
+                return self._add(ac.spawn(name, **self._options), private=True)
+            finally:
+                self._opening = None
 
     def _has_broker(self, device: str) -> bool:
         try:
@@ -98,38 +120,47 @@ class Arenas:
 
     def _add(self, arena: ac.Arena, *, private: bool) -> ac.Arena:
         outcome = Outcome(arena, private)
-        if self._record:
-            from arena_cli.traces import Recorder
-
-            outcome.trace = _beside(self._record, arena.device) if self._opened else self._record
-            try:
-                self._recorders[arena.device] = Recorder(arena, outcome.trace)
-            except BaseException:
-                arena.close()
-                raise
+        arena._reporter.quiet = True  # the summary lists its findings
+        self._start_recording(outcome, arena.device)
         self._opened[arena.device] = outcome
         return arena
+
+    def _start_recording(self, outcome: Outcome, label: str) -> None:
+        if not self._record:
+            return
+        from arena_cli.traces import Recorder
+
+        taken = any(each.trace for each in self._outcomes())
+        outcome.trace = _beside(self._record, label) if taken else self._record
+        try:
+            outcome.recorder = Recorder(outcome.arena, outcome.trace)
+        except BaseException:
+            outcome.arena.close()
+            raise
+
+    def _outcomes(self) -> list[Outcome]:
+        return [*self._opened.values(), *self._programs_own]
 
     def open_now(self) -> list[ac.Arena]:
         return [each.arena for each in list(self._opened.values()) if each.arena._engine.usable]
 
     def close(self, peak_before_reset: Callable[[ac.Arena], int]) -> list[Outcome]:
-        outcomes = list(self._opened.values())
+        outcomes = self._outcomes()
         for outcome in outcomes:
             arena = outcome.arena
             with _noting_errors(outcome):
                 stats = arena.stats()
                 peak = max(stats.peak_live_bytes, peak_before_reset(arena))
                 outcome.stats = replace(stats, peak_live_bytes=peak)
-            if recorder := self._recorders.get(arena.device):
+            if outcome.recorder:
                 with _noting_errors(outcome):
-                    recorder.close()
-            with _noting_errors(outcome):
-                _close_quietly(arena)
+                    outcome.recorder.close()
+            with _noting_errors(outcome), contextlib.suppress(ac.CorruptionError):
+                arena.close()
             outcome.findings = arena.findings() if arena.debug else []
-        if self._record and len(outcomes) > 1 and outcomes[0].arena.device == HOST:
-            with _noting_errors(outcomes[0]):
-                _give_the_gpu_the_named_file(self._record, *outcomes[:2])
+        if self._record:
+            with _noting_errors(outcomes[0]) if outcomes else contextlib.nullcontext():
+                _give_the_named_file_to_the_main_trace(self._record, outcomes)
         return outcomes
 
 
@@ -138,22 +169,9 @@ def _noting_errors(outcome: Outcome) -> Iterator[None]:
     try:
         yield
     except (ac.ArenaError, OSError) as error:
-        outcome.errors.append(str(error))
-
-
-def _close_quietly(arena: ac.Arena) -> None:
-    """Close without raising or logging findings, which the summary lists."""
-
-    def is_not_a_finding(record: logging.LogRecord) -> bool:
-        return not any(isinstance(each, ac.Finding) for each in record.args or ())
-
-    log = logging.getLogger("arena")
-    log.addFilter(is_not_a_finding)
-    try:
-        with contextlib.suppress(ac.CorruptionError):
-            arena.close()
-    finally:
-        log.removeFilter(is_not_a_finding)
+        # The program has had its own chance to learn that its arena was lost.
+        if not (outcome.programs_own and isinstance(error, ac.ArenaError)):
+            outcome.errors.append(str(error))
 
 
 def _beside(path: Path, device: str) -> Path:
@@ -161,9 +179,13 @@ def _beside(path: Path, device: str) -> Path:
     return path.with_name(f"{stem}-{device.replace(':', '')}{dot}{suffixes}")
 
 
-def _give_the_gpu_the_named_file(named: Path, host: Outcome, gpu: Outcome) -> None:
-    """A GPU job imports NumPy first, but it is the GPU's trace that its user asked for."""
-    assert gpu.trace
-    if named.is_file():
-        host.trace = named.replace(_beside(named, HOST))
-        gpu.trace = gpu.trace.replace(named)
+def _give_the_named_file_to_the_main_trace(named: Path, outcomes: list[Outcome]) -> None:
+    """NumPy is imported first, but a user means the program's own arena, or else the GPU's."""
+    traced = [each for each in outcomes if each.trace]
+    first = next((each for each in traced if each.trace == named), None)
+    if not first or not named.is_file():
+        return
+    main = max(traced, key=lambda each: (each.programs_own, each.arena.device != HOST))
+    if main is not first and main.trace:
+        first.trace = named.replace(_beside(named, first.arena.device))
+        main.trace = main.trace.replace(named)

@@ -18,7 +18,9 @@ _MOST_SHOWN = 20
 
 def describe(outcomes: Sequence[Outcome], notes: Sequence[str]) -> str:
     findings = [str(finding) for outcome in outcomes for finding in outcome.findings]
-    lines = [*(line for outcome in outcomes for line in _lines(outcome)), *notes]
+    stepped = any(outcome.stats and outcome.stats.step for outcome in outcomes)
+    shown = [each for n, each in enumerate(outcomes) if n < _MOST_SHOWN or each.findings]
+    lines = [*(line for outcome in shown for line in _lines(outcome, stepped)), *notes]
     if len(findings) > _MOST_SHOWN:
         lines.append(f"{_MOST_SHOWN} findings are shown; --findings FILE writes them all")
     return "\n".join([*findings[:_MOST_SHOWN], *(f"arena-broker run: {line}" for line in lines)])
@@ -28,7 +30,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _lines(outcome: Outcome) -> Iterator[str]:
+def _lines(outcome: Outcome, stepped: bool) -> Iterator[str]:
     arena, stats = outcome.arena, outcome.stats
     parts = []
     if stats:
@@ -44,8 +46,9 @@ def _lines(outcome: Outcome) -> Iterator[str]:
     if arena.debug:
         parts.append(_count(len(outcome.findings), "finding"))
     broker = "a private broker" if outcome.private else arena.address
-    yield f"{arena.device}, on {broker}: {', '.join(parts) or 'no figures'}"
-    if arena.debug and stats and not stats.step:
+    where = "the program's own arena" if outcome.programs_own else f"on {broker}"
+    yield f"{arena.device}, {where}: {', '.join(parts) or 'no figures'}"
+    if arena.debug and stats and not stepped:
         yield "leaks were not looked for, since the program made no steps"
     if outcome.trace:
         yield f"the trace of {arena.device} is in {outcome.trace}"
