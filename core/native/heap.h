@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "mutex.h"
+#include "newest.h"
 #include "recycler.h"
 
 namespace arena {
@@ -74,6 +75,7 @@ class Heap {
   void persist(BlockId id);
   void record_stream(BlockId id, Stream stream);
   void record_stream_at(u64 address, Stream stream);
+  Newest& newest() { return newest_; }
 
   // Scopes and steps. What reclaims appends the dead to `dead`, if given.
   ScopeId enter_scope(ScopeId parent, std::string name, bool step, bool reclaim);
@@ -153,6 +155,8 @@ class Heap {
   void request_end(Slot slot, Fate fate, SiteId site);
   void end(Slot slot, Fate fate, SiteId site);
   bool disown(Slot slot, SiteId site);
+  std::optional<bool> disown_address(u64 address, SiteId site);
+  [[gnu::noinline]] void settle_newest();
   Slot add_holder(BlockId id);
   void add_stream(Slot slot, Stream stream);
   void finish_step();
@@ -170,6 +174,7 @@ class Heap {
   static void after_fork_in_child();
 
   Mutex mutex_;
+  Newest newest_;
   std::atomic<bool> inert_{false}, closed_{false};
   const bool poison_;
   bool recording_ = false;
@@ -199,7 +204,10 @@ class Heap {
 // queued before its memory's next owner can queue anything.
 class Heap::Lock {
  public:
-  explicit Lock(Heap& heap) : heap_(heap) { heap.mutex_.lock(); }
+  explicit Lock(Heap& heap) : heap_(heap) {
+    heap.mutex_.lock();
+    if (__builtin_expect(heap.newest_.offered(), false)) heap.settle_newest();
+  }
   ~Lock() {
     if (heap_.poison_ && heap_.usable()) heap_.device_->flush();
     heap_.mutex_.unlock();

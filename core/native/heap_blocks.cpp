@@ -59,7 +59,11 @@ Placed Heap::alloc(const Request& request) {
   ++counters.live_blocks;
   ++counters.allocations;
 
-  if (!sanitizer_ && !recording_) return {blocks_.id(slot), address, false};
+  if (!sanitizer_ && !recording_) {
+    const bool by_numpy = request.space == Space::kPrivate && request.flags & kByAddress;
+    if (by_numpy && !poison_ && !request.scope) newest_.offer(address, request.size);
+    return {blocks_.id(slot), address, false};
+  }
   note_birth(slot, request.site);
   return {blocks_.id(slot), address, needs_attention()};
 }
@@ -150,6 +154,15 @@ bool Heap::drop(BlockId id, SiteId site) {
 
 std::optional<bool> Heap::drop_address(u64 address, SiteId site) {
   const Lock lock(*this);
+  return disown_address(address, site);
+}
+
+void Heap::settle_newest() {
+  if (const u64 address = newest_.withdraw()) disown_address(address, 0);
+  counters_->allocations += newest_.take_reuses();
+}
+
+std::optional<bool> Heap::disown_address(u64 address, SiteId site) {
   const auto entry = by_address_.find(address);
   if (entry == by_address_.end()) return std::nullopt;
   const Slot slot = entry->second;

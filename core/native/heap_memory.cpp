@@ -64,6 +64,7 @@ void Heap::after_fork_in_parent() {
 void Heap::after_fork_in_child() {
   for (Heap* heap : registry().heaps) {
     heap->inert_ = true;
+    heap->newest_.withdraw();
     heap->counters_.move_to(nullptr);
   }
   after_fork_in_parent();

@@ -269,3 +269,39 @@ def test_an_overrun_is_raised_at_the_next_step_and_names_the_line(open_host):
         np.save(io.BytesIO(), np.ones(5))  # allocating goes on meanwhile
     [finding] = raised.value.findings
     assert finding.kind == "overrun" and os.path.samefile(finding.allocated[0].file, __file__)
+
+
+def test_a_temporary_that_is_reused_without_the_lock_keeps_the_figures_exact(open_host):
+    arena = open_host()
+    with arena.use("numpy"):
+        with arena.step():
+            addresses = {np.empty(100).ctypes.data for _ in range(50)}
+            larger, same = np.empty(5000), np.empty(100)
+            assert len(addresses) == 1
+            assert not np.shares_memory(larger, same)
+            assert not np.shares_memory(same, np.empty(100))
+            del larger, same
+        stats = arena.stats()
+        assert (stats.allocations, stats.live_blocks, stats.survivors) == (53, 0, 0)
+        np.empty(100)[:] = 7
+        assert not np.zeros(100).any()
+    assert arena.trim() == stats.reserved_bytes
+
+
+def test_threads_never_share_a_temporary_while_the_arena_is_trimmed(open_host):
+    arena = open_host()
+
+    def work(value):
+        with arena.use("numpy"):
+            for _ in range(3000):
+                array = np.empty(2000)
+                array.fill(value)
+                assert array[0] == array[-1] == value
+                del array
+
+    with ThreadPoolExecutor(3) as pool:
+        running = [pool.submit(work, value) for value in range(3)]
+        while not all(each.done() for each in running):
+            arena.trim()
+    assert [each.result() for each in running] == [None] * 3
+    assert arena.stats().live_blocks == 0
