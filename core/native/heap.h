@@ -40,6 +40,7 @@ struct Request {
   SiteId site = 0;
   u16 flags = 0;  // kPersistent, kFramework, kByAddress
   Space space = Space::kShared;
+  BlockId forgotten = 0;  // a dead block to drop first, which saves taking the lock for that
 };
 
 struct Placed {
@@ -60,10 +61,10 @@ class Heap {
   Heap(std::unique_ptr<Device> device, const HeapOptions& options);
   ~Heap();
 
-  // Blocks. Each allocation is matched by one drop, or by one drop_address. Where these return
+  // Blocks. Each allocation is matched by one drop, or by one drop_address. Where a drop returns
   // true, the heap is closed and the last thing that kept its memory mapped has just gone.
   Placed alloc(const Request& request);
-  void free(BlockId id, SiteId site);
+  bool free(BlockId id, SiteId site);  // whether the block is dead now
   bool drop(BlockId id, SiteId site);
   std::optional<bool> drop_address(u64 address, SiteId site);  // empty if not this heap's
   bool add_view(BlockId id, SiteId site);                      // false if it is dead

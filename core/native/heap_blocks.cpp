@@ -26,6 +26,7 @@ NodeId Heap::place_slowly(u64 bytes, LaneId lane) {
 Placed Heap::alloc(const Request& request) {
   const Lock lock(*this);
   if (!usable()) return {};
+  if (request.forgotten) blocks_.unreference(static_cast<Slot>(request.forgotten));
   NodeId node = kNone;
   LaneId lane = 0;
   u64 address = 0;
@@ -120,15 +121,16 @@ void Heap::request_end(Slot slot, Fate fate, SiteId site) {
   }
 }
 
-void Heap::free(BlockId id, SiteId site) {
+bool Heap::free(BlockId id, SiteId site) {
   const Lock lock(*this);
-  if (inert_) return;
+  if (inert_) return true;
   const Slot slot = blocks_.find_to_end(id);
   if (slot && blocks_[slot].fate == Fate::kLive) {
     request_end(slot, Fate::kFreed, site);
   } else {
     ++counters_->stale_frees;
   }
+  return !slot || blocks_[slot].fate != Fate::kLive;
 }
 
 bool Heap::disown(Slot slot, SiteId site) {

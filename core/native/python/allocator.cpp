@@ -37,7 +37,8 @@ PyObject* own_frame(const Allocator* self) {
 
 PyObject* place(Allocator* self, u64 nbytes, PyObject* shape, PyObject* dtype, Stream stream,
                 u16 flags) {
-  const Request request{nbytes, stream, self->scope(), self->site(), flags};
+  const Request request{nbytes, stream,         self->scope(), self->site(),
+                        flags,  Space::kShared, std::exchange(self->forgotten, 0)};
   const nb::handle arena(reinterpret_cast<PyObject*>(self));
   Placed placed = self->heap ? self->heap->alloc(request) : Placed{};
   if (!placed.id) {

@@ -20,6 +20,7 @@ struct Allocator {
   SharedHeap* heap;  // null where the blocks are kept elsewhere, and `engine` answers for them
   Sites* sites;      // null unless call sites are recorded
   Stream stream;
+  BlockId forgotten;  // freed and then dropped; the next allocation tells the heap
   PyObject *engine, *heap_object, *sites_object;
   PyObject* frame;  // a ContextVar: None, or (FrameKey as bytes, scope)
 
@@ -43,6 +44,7 @@ struct Storage {
   u64 address, nbytes;
   PyObject *shape, *dtype;  // null for plain bytes
   PyObject* weak_references;
+  bool freed;
   bool exported;  // it stands in for a raw view whose end cannot be seen
 };
 

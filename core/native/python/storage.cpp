@@ -71,14 +71,21 @@ Storage* make(Allocator* owner, Storage* root, BlockId id, u64 address, u64 nbyt
   self->shape = Py_XNewRef(shape);
   self->dtype = Py_XNewRef(dtype);
   self->weak_references = nullptr;
-  self->exported = false;
+  self->freed = self->exported = false;
   return self;
 }
 
 void dealloc(Storage* self) {
   if (self->weak_references) PyObject_ClearWeakRefs(reinterpret_cast<PyObject*>(self));
   if (self->exported) drop_view(self);
-  if (!self->root) drop_block(self->owner, self->id);
+  if (!self->root) {
+    BlockId& forgotten = self->owner->forgotten;
+    if (self->freed && !forgotten) {
+      forgotten = self->id;
+    } else {
+      drop_block(self->owner, self->id);
+    }
+  }
   Py_XDECREF(self->root);
   Py_XDECREF(self->shape);
   Py_XDECREF(self->dtype);
@@ -91,7 +98,7 @@ PyObject* free_block(Storage* self, PyObject*) {
   return guarded([&] {
     const Allocator* owner = self->owner;
     if (owner->heap) {
-      owner->heap->free(self->id, owner->site());
+      self->freed = owner->heap->free(self->id, owner->site());
     } else {
       engine_of(self).attr("free")(self->id, owner->site());
     }
