@@ -13,9 +13,10 @@ venv/bin/pip install --quiet build
 venv/bin/python -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
 rm -rf source
 
-for origin in "$(echo dist/*.whl)[demo]" "arena-broker[demo] @ git+file://$root"; do
+for origin in "$(echo dist/*.whl)[demo]" "git+file://$root"; do
   echo "== $origin"
   venv/bin/pip install --quiet "$origin"
   venv/bin/arena-broker demo --device host
+  venv/bin/arena-broker report "$root/tests/traces/version1.csv" -o report.html # needs its template
   venv/bin/pip uninstall --quiet --yes arena-broker
 done
