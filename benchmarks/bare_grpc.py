@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 
 import grpc
 
-from arena_client.transport.channel import GRPC_OPTIONS
+from arena_proto.addresses import GRPC_OPTIONS
 from arena_proto.limits import CHUNK_BYTES
 
 EMPTY, STREAM = "/Bare/Empty", "/Bare/Stream"

@@ -7,10 +7,10 @@ import grpc
 import numpy as np
 
 import arena_client as ac
-from arena_client.transport.channel import GRPC_OPTIONS
 from arena_core.sizes import MIB
 from arena_proto import addresses
 from arena_proto import arena_pb2 as pb
+from arena_proto.addresses import GRPC_OPTIONS
 from arena_proto.arena_pb2_grpc import ArenaServiceStub
 from benchmarks import bare_grpc
 from benchmarks.harness import Row, Trial, at_least, at_most, compare, interleave, show, timed

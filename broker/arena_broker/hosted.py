@@ -14,13 +14,12 @@ from typing import TypeVar
 from arena_broker import logs, wire
 from arena_broker.errors import (
     DeadBlockError,
-    LimitError,
     NotFoundError,
     UnknownArenaError,
     check_count,
 )
 from arena_broker.hosted_source import HostedSource
-from arena_broker.tasks import Tasks, in_thread
+from arena_broker.tasks import Tasks, in_thread, in_thread_or_here
 from arena_core import _native
 from arena_core.access import Extent
 from arena_core.engine import Engine
@@ -138,10 +137,7 @@ class HostedArena:
         self._closing = True  # calls that are still queued fail at once
         async with self._turn:
             if self.heap.usable:
-                try:
-                    await in_thread(end)
-                except LimitError:  # no thread is to be had, and this must not fail
-                    end()
+                await in_thread_or_here(end)
 
     def apply(self, deferred: pb.Deferred) -> None:
         if not deferred.ByteSize():
@@ -243,8 +239,7 @@ class HostedArena:
     def _free(self, block: int, site: int) -> bool:
         """Free a block, and say whether that is what ended it."""
         was_alive = self.heap.alive(block)
-        self.heap.free(block, site)
-        return was_alive and not self.heap.alive(block)
+        return self.heap.free(block, site) and was_alive
 
     def _require_issued(self, block: int) -> None:
         if not self.heap.ever_issued(block):

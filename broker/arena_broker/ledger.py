@@ -18,15 +18,15 @@ from arena_broker import logs
 from arena_broker.errors import LimitError, NotFoundError, UnknownArenaError, check_count
 from arena_broker.holdings import Holdings, HoldingsFile
 from arena_broker.meters import Meters
-from arena_broker.tasks import in_thread
+from arena_broker.tasks import in_thread, in_thread_or_here
 from arena_core.devices.base import Device, Segment
+from arena_core.engine import TOP_HOLDERS, format_holders
 from arena_core.errors import ArenaError, OutOfMemoryError
 from arena_core.sizes import format_size, round_up
 from arena_proto import limits
 
 _ASK_AGAIN_SECONDS = 0.1
 _REFUSAL_LOG_SECONDS = 5.0  # between lines about one client
-_TOP_HOLDERS = 5
 
 
 @dataclass(eq=False)
@@ -287,10 +287,7 @@ class Ledger:
         with contextlib.suppress(OSError):  # a stale record claims too much, which is safe
             account.save()
         if any(grant.segment and not grant.segment.private for grant in gone):
-            try:
-                await in_thread(lambda: self._destroy(gone))
-            except LimitError:  # no thread is to be had, and this must not fail
-                self._destroy(gone)
+            await in_thread_or_here(lambda: self._destroy(gone))
         self._put_back(sum(grant.size for grant in gone))
 
     async def close(self, account: Account) -> None:
@@ -327,8 +324,8 @@ class Ledger:
     def _over_capacity(self, account: Account, size: int) -> OutOfMemoryError:
         held = ((each.name, sum(g.size for g in set(each.grants))) for each in self.accounts)
         holders = sorted((each for each in held if each[1]), key=lambda each: -each[1])
-        holders = holders[:_TOP_HOLDERS]
-        listed = ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in holders)
+        holders = holders[:TOP_HOLDERS]
+        listed = format_holders(holders)
         error = OutOfMemoryError(
             f"the broker has granted {format_size(self.used)} of its capacity of "
             f"{format_size(self.capacity)}{f' ({listed})' if listed else ''}, and "

@@ -36,6 +36,14 @@ def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.wrap_future(done)
 
 
+async def in_thread_or_here(work: Callable[[], None]) -> None:
+    """For clean-up, which must not fail when no thread is to be had."""
+    try:
+        await in_thread(work)
+    except LimitError:
+        work()
+
+
 class Tasks:
     """Work that must finish whatever becomes of the call that began it."""
 

@@ -16,13 +16,6 @@ from arena_core.errors import ArenaError, BrokerUnavailableError
 from arena_proto import addresses, arena_pb2_grpc
 from arena_proto import arena_pb2 as pb
 
-_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel waits out an old one's back-off
-    ("grpc.default_authority", "localhost"),
-    ("grpc.enable_http_proxy", 0),
-]
-
 
 def seconds(text: str) -> float:
     if 0 < (value := float(text)) < math.inf:
@@ -61,7 +54,9 @@ def find(given: str | None) -> list[Path]:
 def channel_to(socket: Path) -> Iterator[grpc.Channel]:
     """Give a channel, and turn a failed call on it into an error that says what is wrong."""
     try:
-        with grpc.insecure_channel(addresses.grpc_target(socket), _OPTIONS) as channel:
+        with grpc.insecure_channel(
+            addresses.grpc_target(socket), addresses.GRPC_OPTIONS
+        ) as channel:
             yield channel
     except grpc.RpcError as failure:
         raise _explain(failure, socket) from None

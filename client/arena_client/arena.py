@@ -109,9 +109,7 @@ class Arena(Owner):
         )
         return handle, _native.PERSISTENT if persistent else 0
 
-    def _place_slowly(
-        self, size: int, stream: int, scope_id: int, site: int, flags: int
-    ) -> tuple[int, int]:
+    def _place_slowly(self, size: int, stream: int, site: int, flags: int) -> tuple[int, int]:
         self._require_open()
         scope = self._open_scope()
         return self._backend.alloc(size, stream, scope._id if scope else 0, site, flags)

@@ -20,14 +20,12 @@ from arena_core.devices.base import Segment
 from arena_core.engine import await_streams
 from arena_core.errors import ArenaError, CaptureError, DeviceError, OutOfMemoryError
 from arena_core.records import BlockInfo
-from arena_core.sizes import round_up
+from arena_core.sizes import ALIGNMENT, round_up
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits
 
 if TYPE_CHECKING:
     from arena_client.arena import Arena
-
-_ALIGNMENT = 256
 
 
 class _Placed(NamedTuple):
@@ -59,7 +57,7 @@ def publish(arena: Arena, name: str, contents: Mapping[str, Any]) -> None:
                 nbytes=source.nbytes,
             )
             placed.append(_Placed(entry, source))
-            size += round_up(source.nbytes, _ALIGNMENT)
+            size += round_up(source.nbytes, ALIGNMENT)
         space = AddressSpace(device)
         try:
             grant, mapping = _begin(session, space, name, size)

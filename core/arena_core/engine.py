@@ -9,7 +9,7 @@ import gc
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from arena_core.access import Access
 from arena_core.devices.base import Device
@@ -31,6 +31,19 @@ def holder_by_lifetime(block: BlockInfo) -> str:
     if block.depth < 0:
         return "blocks outside any scope"
     return f"scope {block.scope!r}" if block.scope else f"the scope at depth {block.depth}"
+
+
+def top_holders(
+    blocks: Iterable[BlockInfo], name_holder: Callable[[BlockInfo], str]
+) -> list[tuple[str, int]]:
+    groups: Counter[str] = Counter()
+    for block in blocks:
+        groups[name_holder(block)] += block.size
+    return groups.most_common(TOP_HOLDERS)
+
+
+def format_holders(holders: Iterable[tuple[str, int]]) -> str:
+    return ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in holders)
 
 
 class Engine:
@@ -126,11 +139,8 @@ class Engine:
 
     def _refused(self, size: int, refusal: OutOfMemoryError) -> OutOfMemoryError:
         counters = self.heap.counters()
-        groups: Counter[str] = Counter()
-        for block in self.heap.live_blocks():
-            groups[self._name_holder(block)] += block.size
-        own = groups.most_common(TOP_HOLDERS)
-        listed = ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in own)
+        own = top_holders(self.heap.live_blocks(), self._name_holder)
+        listed = format_holders(own)
         return OutOfMemoryError(
             f"cannot allocate {format_size(size)}: {refusal}. This arena has "
             f"{format_size(counters['live_bytes'])} live{f' ({listed})' if own else ''}, and its "

@@ -9,6 +9,7 @@ from fractions import Fraction
 from arena_core._native import MAX_BLOCK_BYTES
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+ALIGNMENT = 256  # of every block, and the unit in which live bytes are counted
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.I | re.ASCII)
 

@@ -82,7 +82,6 @@ class Heap {
   ScopeId enter_scope(ScopeId parent, std::string name, bool step, bool reclaim);
   void keep(ScopeId scope, BlockId id);
   void exit_scope(ScopeId scope, bool failed, SiteId site, std::vector<BlockId>* dead);
-  bool scope_open(ScopeId scope);
   void reset(SiteId site, std::vector<BlockId>* dead);
   void mark_step_boundary();
   void advance_step();

@@ -22,11 +22,6 @@ u32 Heap::require_scope(ScopeId id) const {
   return index;
 }
 
-bool Heap::scope_open(ScopeId id) {
-  const Lock lock(*this);
-  return id != kAnyScope && find_scope(id);
-}
-
 ListId Heap::list_for(u16 flags, u32 scope) const {
   if (flags & kPersistent) return kNoList;
   if (!(flags & kFramework)) return scope ? list_of(scope) : kLoose;

@@ -10,6 +10,16 @@ from pathlib import Path
 
 SYSTEM_DIRECTORY = Path("/run/arena-broker")
 
+# For every channel to a broker.
+GRPC_OPTIONS = [
+    # Or a forked child finds its parent's connection, and a new channel an old one's back-off.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.default_authority", "localhost"),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+]
+
 _LINK_SUFFIX = ".link"
 _MAX_PATH_BYTES = 107 - len(_LINK_SUFFIX)  # sockaddr_un's limit
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import grpc
 
 import arena_client as ac
-from arena_client.transport.channel import GRPC_OPTIONS
 from arena_client.transport.forks import gate
 from arena_proto import addresses, arena_pb2, arena_pb2_grpc
+from arena_proto.addresses import GRPC_OPTIONS
 
 
 def eventually(condition, timeout=20.0):

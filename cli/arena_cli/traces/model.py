@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from arena_core.sizes import ALIGNMENT
+
 VERSION = 1
 COLUMNS = ("op", "id", "bytes", "address", "site", "data")  # a plain trace has the first three
-ALIGNMENT = 256
 FREED = -1  # in place of a size
 
 Column = NDArray[np.int64]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import gc
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -13,11 +12,10 @@ from arena_client.remote.heap import RemoteHeap
 from arena_client.transport.session import Session
 from arena_core.access import Access, Extent
 from arena_core.devices.base import Device
-from arena_core.engine import TOP_HOLDERS, await_streams
+from arena_core.engine import await_streams, format_holders, top_holders
 from arena_core.errors import ArenaError, CaptureError, OutOfMemoryError
 from arena_core.policy import Policy
 from arena_core.records import BlockInfo, Corruption
-from arena_core.sizes import format_size
 from arena_proto import arena_pb2 as pb
 from arena_proto import chunks, limits
 
@@ -144,12 +142,8 @@ class RemoteEngine:
 
     def _name_sites(self, refusal: OutOfMemoryError) -> None:
         """Replace the holders with call sites, which the broker knows only by number."""
-        sites: Counter[str] = Counter()
-        for block in self.heap.live_blocks():
-            sites[self._name_holder(block)] += block.size
-        refusal.holders = tuple(sites.most_common(TOP_HOLDERS))
-        listed = ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in refusal.holders)
-        refusal.args = (f"{refusal}. By call site: {listed}",)
+        refusal.holders = tuple(top_holders(self.heap.live_blocks(), self._name_holder))
+        refusal.args = (f"{refusal}. By call site: {format_holders(refusal.holders)}",)
 
     def trim(self, enough: int = 0, *, spare_reserved: bool = False) -> int:
         streams = [self.stream.handle, *self.heap.known_streams()]

@@ -20,10 +20,9 @@ from arena_core._native import COUNTERS, PERSISTENT
 from arena_core.devices.base import Device
 from arena_core.errors import ArenaError, BrokerUnavailableError, CaptureError
 from arena_core.records import BlockInfo, Corruption, Leak
-from arena_core.sizes import round_up
+from arena_core.sizes import ALIGNMENT, round_up
 from arena_proto import arena_pb2 as pb
 
-_ALIGNMENT = 256
 _CHANGES_LAYOUT = ("Alloc", "Reserve", "Trim")
 _UNDECLARED = "in rpc mode, a capture must be declared with arena.capture()"
 
@@ -333,7 +332,7 @@ class RemoteHeap(Shadow):
             stats = self.call("GetStats", pb.GetStatsRequest()).stats
             waiting = self._outbox.waiting.copy().values()
         counters = {name: int(getattr(stats, name)) for name in COUNTERS}
-        counters["live_bytes"] -= sum(round_up(each.info.size, _ALIGNMENT) for each in waiting)
+        counters["live_bytes"] -= sum(round_up(each.info.size, ALIGNMENT) for each in waiting)
         counters["live_blocks"] -= len(waiting)
         return counters
 

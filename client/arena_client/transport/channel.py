@@ -21,14 +21,6 @@ from arena_proto import addresses, arena_pb2, arena_pb2_grpc, limits, link_pb2
 
 _MOST_DESCRIPTORS = 3  # in one packet: an arena's notices, lock and counters
 
-GRPC_OPTIONS = [
-    ("grpc.use_local_subchannel_pool", 1),  # a forked child must not find its parent's connection
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.default_authority", "localhost"),
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-]
-
 
 def open_link(path: Path, timeout: float) -> socket.socket:
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -84,7 +76,9 @@ class Channel:
             if self._closed:
                 raise NoAnswerError(f"the broker at {self.path} has gone away")
             if main not in self._stubs:
-                channel = grpc.insecure_channel(addresses.grpc_target(self.path), GRPC_OPTIONS)
+                channel = grpc.insecure_channel(
+                    addresses.grpc_target(self.path), addresses.GRPC_OPTIONS
+                )
                 self._stubs[main] = channel, _new_stub(channel)
             return self._stubs[main][1]
 

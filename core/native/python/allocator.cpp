@@ -42,8 +42,7 @@ PyObject* place(Allocator* self, u64 nbytes, PyObject* shape, PyObject* dtype, S
   const nb::handle arena(reinterpret_cast<PyObject*>(self));
   Placed placed = self->heap ? self->heap->alloc(request) : Placed{};
   if (!placed.id) {
-    const nb::object reply =
-        arena.attr("_place_slowly")(nbytes, stream, request.scope, request.site, flags);
+    const nb::object reply = arena.attr("_place_slowly")(nbytes, stream, request.site, flags);
     placed = {nb::cast<u64>(reply[0]), nb::cast<u64>(reply[1]), self->sites != nullptr};
   }
   nb::object storage =

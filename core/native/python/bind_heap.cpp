@@ -100,7 +100,6 @@ void bind_blocks(nb::class_<SharedHeap>& heap) {
 void bind_scopes(nb::class_<SharedHeap>& heap) {
   heap.def("enter_scope", &Heap::enter_scope)
       .def("keep", &Heap::keep)
-      .def("scope_open", &Heap::scope_open)
       .def("mark_step_boundary", &Heap::mark_step_boundary)
       .def("advance_step", &Heap::advance_step)
       .def(

@@ -94,9 +94,6 @@ class HostDevice(Device):
     def read(self, host: int, address: int, nbytes: int) -> None:
         ctypes.memmove(host, address, nbytes)
 
-    def read_bytes(self, address: int, nbytes: int) -> bytes:
-        return ctypes.string_at(address, nbytes)
-
     def write(self, address: int, host: int, nbytes: int) -> None:
         ctypes.memmove(address, host, nbytes)
 
