@@ -20,7 +20,6 @@ from arena_client.stats import Stats
 from arena_client.storage import Storage
 from arena_client.tenancy import Tenancy
 from arena_core import _native
-from arena_core.access import Extent
 from arena_core.devices.base import Stream
 from arena_core.errors import ArenaError, BrokerUnavailableError, CaptureError, ScopeError
 from arena_core.findings import Finding
@@ -124,7 +123,8 @@ class Arena(Owner):
     ) -> Storage:
         """Allocate storage and clear it."""
         storage = self._empty(shape, dtype, persistent=persistent, stream=stream)
-        self._access.fill(Extent(storage._id, 0, storage.nbytes), b"\0", fresh=True)
+        with storage._using("zeros()") as extent:  # another thread may reclaim it meanwhile
+            self._access.fill(extent, b"\0", fresh=True)
         return storage
 
     def from_array(self, array: Any, *, persistent: bool = False, stream: object = None) -> Storage:

@@ -122,9 +122,9 @@ class Shadow(ABC):
 
     def close(self, site: int, step: int) -> list[tuple[int, int]]:
         """End every block, and return the spans that views still hold."""
+        for block in self.entries.copy():  # first, so that none reads as dead with no fate
+            self.end(block, "closed", site, step)
         with self._counting:
             self._closed = True
-        for block in self.entries.copy():
-            self.end(block, "closed", site, step)
         viewed = (entry.info for entry in self.entries.copy().values() if entry.views)
         return [(info.address, info.address + info.size) for info in viewed]

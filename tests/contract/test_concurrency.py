@@ -193,3 +193,15 @@ def test_in_a_forked_child_an_arena_is_inert(poisoned):
         assert os.waitpid(child, 0)[1] == 0
         assert set(x.read().tolist()) == {1}
         assert arena.stats().live_blocks == 2
+
+
+def test_a_block_reclaimed_before_zeros_clears_it_names_the_cause(arena, monkeypatch):
+    fill = arena._access.fill
+
+    def close_first(*arguments, **options):
+        arena.close()
+        fill(*arguments, **options)
+
+    monkeypatch.setattr(arena._access, "fill", close_first)
+    with pytest.raises(ac.UseAfterFreeError, match=r"zeros\(\) of .* the arena's close\(\)"):
+        arena.zeros(4)
