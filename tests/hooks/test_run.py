@@ -107,6 +107,18 @@ def test_a_private_broker_serves_every_thread_and_then_goes(script):
     short.rmdir()
 
 
+def test_arenas_serve_until_the_process_ends(script, joined):
+    path = script("""
+        import math, numpy as np
+        class Logger:
+            def __del__(self, empty=np.empty, isnan=math.isnan):
+                print("poisoned:", isnan(empty(100)[0]))
+        logger = Logger()
+        np.ones(1000)
+    """)
+    assert output(run("--debug", *joined, path)) == "poisoned: True\n"
+
+
 def test_it_finds_the_running_broker(script, shared_broker):
     broker = shared_broker("host")
     path = script("import numpy; numpy.ones(10)")

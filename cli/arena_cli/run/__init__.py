@@ -100,7 +100,7 @@ def main(arguments: Sequence[str]) -> int:
     if os.getpid() != pid:  # a child of a bare fork() has run off the end of the program
         return status
 
-    outcomes = arenas.close(frameworks.peak_before_reset)
+    outcomes = arenas.conclude(frameworks.peak_before_reset)
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     program.print_last(summary.describe(outcomes, frameworks.notes()))
     if options.findings:

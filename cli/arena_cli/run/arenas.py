@@ -30,7 +30,7 @@ class NotServedError(ac.ArenaError):
 
 @dataclass
 class Outcome:
-    """One arena, and once it is closed, what became of it."""
+    """One arena, and once the program has ended, its figures and findings."""
 
     arena: ac.Arena
     private: bool
@@ -144,7 +144,13 @@ class Arenas:
     def open_now(self) -> list[ac.Arena]:
         return [each.arena for each in list(self._opened.values()) if each.arena._engine.usable]
 
-    def close(self, peak_before_reset: Callable[[ac.Arena], int]) -> list[Outcome]:
+    def conclude(self, peak_before_reset: Callable[[ac.Arena], int]) -> list[Outcome]:
+        """Take the final figures and findings, and finish the traces.
+
+        The arenas stay open until the process ends, since ``__del__`` methods and daemon threads
+        may still allocate. Brokers clean up after a process that has gone.
+        """
+        record, self._record = self._record, None
         outcomes = self._outcomes()
         for outcome in outcomes:
             arena = outcome.arena
@@ -155,12 +161,15 @@ class Arenas:
             if outcome.recorder:
                 with _noting_errors(outcome):
                     outcome.recorder.close()
-            with _noting_errors(outcome), contextlib.suppress(ac.CorruptionError):
-                arena.close()
-            outcome.findings = arena.findings() if arena.debug else []
-        if self._record:
+            if arena.debug:
+                # What the check finds is in findings(), and a closed arena has made its own.
+                with contextlib.suppress(ac.ArenaError):
+                    arena.check()
+                with _noting_errors(outcome):
+                    outcome.findings = arena.findings()
+        if record:
             with _noting_errors(outcomes[0]) if outcomes else contextlib.nullcontext():
-                _give_the_named_file_to_the_main_trace(self._record, outcomes)
+                _give_the_named_file_to_the_main_trace(record, outcomes)
         return outcomes
 
 
