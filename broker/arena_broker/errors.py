@@ -107,7 +107,8 @@ def to_status(error: Exception) -> grpc.Status:
 
 def _clip(text: str, nbytes: int) -> str:
     """Cut text so that its percent-encoded form is about this long at most."""
-    return text.encode()[: nbytes if text.isascii() else nbytes // 2].decode(errors="ignore")
+    encoded = text.encode(errors="backslashreplace")  # a file name may hold lone surrogates
+    return encoded[: nbytes if text.isascii() else nbytes // 2].decode(errors="ignore")
 
 
 def check_count(count: int, limit: int, what: str) -> None:

@@ -15,6 +15,8 @@ from functools import partial
 from google.protobuf.message import DecodeError, Message
 
 from arena_broker import logs
+from arena_broker.errors import to_status
+from arena_core import linux
 from arena_core.errors import ArenaError
 from arena_proto import limits, link_pb2
 
@@ -56,8 +58,8 @@ class Link:
     def _open_process(self) -> int | None:
         with contextlib.suppress(OSError):
             return self._connection.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
-        with contextlib.suppress(OSError, AttributeError):
-            return os.pidfd_open(self.pid)
+        with contextlib.suppress(OSError):
+            return linux.pidfd_open(self.pid)
         return None
 
     def _process_gone(self) -> None:
@@ -103,8 +105,10 @@ class Link:
                 self.answer(request, partial(self.send, link_pb2.Fetched(request=request)))
             except DecodeError:
                 self.send(link_pb2.Fetched(error="the packet is not a Fetch"))
-            except ArenaError as error:
-                self.send(link_pb2.Fetched(request=request, error=str(error)))
+            except (ConnectionError, BlockingIOError):
+                raise
+            except Exception as error:
+                self.send(link_pb2.Fetched(request=request, error=to_status(error).details))
         except OSError:  # gone, or asking without reading the answers
             self.end()
 

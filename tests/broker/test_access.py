@@ -1,7 +1,6 @@
 """Who gets in, and what one client can do to another's memory."""
 
 import errno
-import fcntl
 import grp
 import mmap
 import os
@@ -11,6 +10,7 @@ import pytest
 
 from arena_broker.endpoint import Endpoint
 from arena_broker.errors import StartupError
+from arena_core import linux
 from arena_proto import addresses
 from arena_proto import arena_pb2 as pb
 from tests.broker.peers import (
@@ -214,7 +214,7 @@ def test_host_segments_and_the_page_cannot_be_resized_or_sealed_further(host):
                 with pytest.raises(PermissionError):
                     os.ftruncate(fd, size)
             with pytest.raises(PermissionError):
-                fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
+                linux.add_seals(fd, linux.SEAL_WRITE)
 
 
 def test_a_reader_cannot_write_a_host_buffer(host):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
 from pathlib import Path
+
+from arena_core import linux
 
 HUGE_PAGE = 2 << 20
 _POPULATE_BYTES = 8 << 20
@@ -15,7 +16,6 @@ _POPULATE_BYTES = 8 << 20
 # From the kernel's headers. They are the same on x86-64 and arm64.
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
-_SEAL_FUTURE_WRITE = 0x10
 
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
@@ -38,12 +38,12 @@ def _mmap(address: int, size: int, protection: int, flags: int, fd: int = -1, at
 
 def create(name: str, size: int, *, draft: bool = False) -> int:
     """Return a memfd whose pages are committed and whose size is sealed."""
-    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = linux.memfd_create(name)
     try:
         os.posix_fallocate(fd, 0, size)
         # Without the last seal, a client could add one that stops its pages being taken back.
-        final = 0 if draft else fcntl.F_SEAL_SEAL
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | final)
+        final = 0 if draft else linux.SEAL_SEAL
+        linux.add_seals(fd, linux.SEAL_SHRINK | linux.SEAL_GROW | final)
     except OSError:
         os.close(fd)
         raise
@@ -53,7 +53,7 @@ def create(name: str, size: int, *, draft: bool = False) -> int:
 def freeze(fd: int) -> None:
     # Linux has this seal from 5.1. Before that, readers' own read-only mappings must do.
     with contextlib.suppress(OSError):
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEAL_FUTURE_WRITE | fcntl.F_SEAL_SEAL)
+        linux.add_seals(fd, linux.SEAL_FUTURE_WRITE | linux.SEAL_SEAL)
 
 
 def revoke(fd: int, size: int) -> None:

@@ -1,0 +1,40 @@
+"""Linux calls that some builds of Python lack, made through the C library.
+
+conda-forge builds Python against an old C library, so its ``os`` and ``fcntl`` modules have no
+``memfd_create``, ``pidfd_open`` or seal constants, whatever the machine itself supports.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import os
+
+# From the kernel's headers. They are the same on x86-64 and arm64.
+SEAL_SEAL, SEAL_SHRINK, SEAL_GROW, SEAL_WRITE, SEAL_FUTURE_WRITE = 0x1, 0x2, 0x4, 0x8, 0x10
+_ADD_SEALS = 1033
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 0x1, 0x2
+_SYS_PIDFD_OPEN = 434  # glibc has had a function for it only since 2.36
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def memfd_create(name: str) -> int:
+    """Return a file in memory that accepts seals and is closed on exec."""
+    return _checked(_libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
+def add_seals(fd: int, seals: int) -> None:
+    fcntl.fcntl(fd, _ADD_SEALS, seals)
+
+
+def pidfd_open(pid: int) -> int:
+    """Return a descriptor that becomes readable when the process ends."""
+    return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
