@@ -12,7 +12,8 @@ ARG CUDA=12
 # pip only warns of an unknown extra, which would leave an image that cannot use a GPU.
 RUN case "$CUDA" in 12 | 13) ;; *) echo "CUDA must be 12 or 13, not '$CUDA'" >&2; exit 1 ;; esac
 RUN python -m venv /opt/arena-broker \
-    && /opt/arena-broker/bin/pip install --no-cache-dir "$(echo /wheels/*.whl)[cuda$CUDA]"
+    && /opt/arena-broker/bin/pip install --no-cache-dir "$(echo /wheels/*.whl)[cuda$CUDA]" \
+    "cuda-bindings==$CUDA.*"
 RUN install -m 755 /src/deploy/with-broker /opt/arena-broker/bin/ \
     && install -m 644 -D -t /opt/arena-broker/examples /src/examples/cluster/*.py
 

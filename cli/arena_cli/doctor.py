@@ -17,6 +17,7 @@ from arena_broker import probe
 from arena_broker.config import VERSION
 from arena_cli import brokers
 from arena_client import discovery
+from arena_core import linux
 from arena_core.devices import open_device
 from arena_core.devices.cuda.device import CudaDevice
 from arena_core.devices.cuda.driver import Driver
@@ -28,6 +29,7 @@ from arena_proto import addresses
 _JSON_FORMAT = 1
 _ENOUGH_FILES = 8192
 _OLDEST_CUDA = 12000
+_OLDEST_FOR_BINDINGS_13 = 12030  # they ask the driver for this version of cuStreamGetCaptureInfo
 _EXCLUSIVE_PROCESS = 3  # a CUcomputemode
 
 _EXTRA = "pip install 'arena-broker[cuda12]', or [cuda13] to match the driver"
@@ -93,9 +95,9 @@ def _system() -> Iterator[Check]:
         advice = f"Each segment takes one. Raise the hard limit to {_ENOUGH_FILES} or more."
         yield Check("warn", "open files", f"only {files}", advice)
     try:
-        os.close(os.pidfd_open(os.getpid()))
+        os.close(linux.pidfd_open(os.getpid()))
         yield Check("ok", "process watching", "pidfd works")
-    except (OSError, AttributeError) as error:
+    except OSError as error:
         advice = (
             "A dead client's memory may stay charged while a child that it forked lives. Use "
             "Linux 5.3 or later, and let any seccomp profile allow pidfd_open."
@@ -134,8 +136,8 @@ def _cuda(wanted: str | None) -> Iterator[Check]:
     if version < _OLDEST_CUDA:
         yield Check("fail", "CUDA", found, "Update the NVIDIA driver to one for CUDA 12 or later.")
         return
-    if major.isdigit() and int(major) > version // 1000:
-        advice = f"Install the cuda{version // 1000} extra instead, or update the driver."
+    if major.isdigit() and int(major) >= 13 and version < _OLDEST_FOR_BINDINGS_13:
+        advice = "Run pip install 'cuda-bindings<13', or update the driver to one for CUDA 12.3."
         yield Check("fail", "CUDA", found, advice)
     else:
         yield Check("ok", "CUDA", found)

@@ -149,6 +149,7 @@ def test_doctor_tries_each_kind_of_handle_and_the_kernels(cuda_env):
         ({"disable": "vmm,module"}, 0, {"cuda:0 fd handles": "warn", "cuda:0 kernels": "warn"}),
         ({"disable": "vmm,ipc"}, 1, {"cuda:0 fd handles": "fail", "cuda:0 ipc handles": "fail"}),
         ({"driver_version": 11080}, 1, {"CUDA": "fail"}),
+        ({"driver_version": 12040}, 0, {"CUDA": "ok", "cuda:0 kernels": "ok"}),
         ({"devices": 0}, 1, {"CUDA": "fail"}),
     ],
 )
