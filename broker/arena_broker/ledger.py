@@ -123,8 +123,14 @@ class Ledger:
         if least > room and not draft:
             raise self._over_quota(account, least)
         unwanted = self.capacity - self.used - sum(waiter.size for waiter in self._waiters)
-        size = wanted if wanted <= min(room, unwanted) else least
+        if least < wanted <= min(room, unwanted):
+            with contextlib.suppress(OutOfMemoryError):  # the device has less room than the budget
+                return await self._grant(account, wanted, kind, wait, draft)
+        return await self._grant(account, least, kind, wait, draft)
 
+    async def _grant(
+        self, account: Account, size: int, kind: str, wait: bool, draft: bool
+    ) -> Grant:
         account.in_flight += 1
         with contextlib.ExitStack() as undo:
             undo.callback(self._landed, account)

@@ -23,7 +23,11 @@ def choose_capacity(config: Config, device: Device, inherited: int) -> int:
             )
     free, total = device.memory()
     free = min(free + inherited, total)
-    headroom = _usual_headroom(device, free, total) if config.headroom is None else config.headroom
+    headroom = config.headroom
+    if headroom is None:
+        # A private broker's job may fill the GPU, as it could alone. The driver refuses the rest.
+        whole_gpu = config.private and device.ordinal is not None
+        headroom = 0 if whole_gpu else _usual_headroom(device, free, total)
     if config.capacity is None:
         if free - headroom < device.granularity:
             raise StartupError(

@@ -32,7 +32,7 @@ def spawn(device: int | str = "auto", capacity: int | str | None = None, **optio
 
     Args:
         device: A GPU's number, ``host``, or ``auto`` for GPU 0 if there is one.
-        capacity: The broker's budget. By default the free memory, less headroom.
+        capacity: The broker's budget. By default a GPU's free memory, or 4/5 of the host's.
         options: As for ``connect``.
     """
     if "address" in options:

@@ -121,3 +121,14 @@ async def test_segments_leave_descriptors_for_connections(ledger):
         await ask(ledger, join(ledger), 1)
     with pytest.raises(LimitError, match="ulimit"):
         await ask(ledger, join(ledger), 1)
+
+
+async def test_the_least_is_granted_when_the_device_cannot_hold_what_is_wanted(ledger, device):
+    def create(segment_id, size, kind, **_):
+        if size > 30:
+            raise OutOfMemoryError("the GPU has no memory left")
+        return Segment(segment_id, size, fd=-1)
+
+    device.create, account = create, join(ledger)
+    grant = await ledger.grant(account, 20, 80, "fd", wait=False)
+    assert grant.size == ledger.used == account.leased_bytes == 20

@@ -101,6 +101,13 @@ def test_the_default_capacity_leaves_headroom():
     assert capacity(kind="gpu", free=50, total=80, inherited=30) == 72  # as before the restart
 
 
+def test_a_private_broker_offers_all_of_a_gpus_free_memory():
+    assert capacity("--private", kind="gpu", free=79, total=80) == 79
+    assert capacity("--private", kind="unified", free=5, total=8) == 5
+    assert capacity("--private", "--headroom=1GiB", kind="gpu", free=79, total=80) == 78
+    assert capacity("--private", kind="host", free=5, total=64) == 4
+
+
 @pytest.mark.parametrize(
     ("flags", "kind", "words"),
     [
