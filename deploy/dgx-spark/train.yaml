@@ -11,6 +11,10 @@ spec:
     - name: arena
       hostPath:
         path: /var/lib/arena-broker/train
+    # DataLoader workers and NCCL share memory here, and a container's default is 64 MiB.
+    - name: shm
+      emptyDir:
+        medium: Memory
   containers:
     # An init container would block the pod, and only the first container is probed.
     - name: arena-broker
@@ -86,3 +90,5 @@ spec:
       volumeMounts:
         - name: arena
           mountPath: /run/arena
+        - name: shm
+          mountPath: /dev/shm

@@ -20,6 +20,10 @@ spec:
         sizeLimit: 16Mi
     - name: tmp
       emptyDir: {}
+    # DataLoader workers and NCCL share memory here, and a container's default is 64 MiB.
+    - name: shm
+      emptyDir:
+        medium: Memory
   resourceClaims:
     # From ../kubernetes/sidecar/claim.yaml.
     - name: gpu
@@ -101,3 +105,5 @@ spec:
       volumeMounts:
         - name: arena
           mountPath: /run/arena
+        - name: shm
+          mountPath: /dev/shm

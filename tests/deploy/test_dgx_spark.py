@@ -16,7 +16,7 @@ KNOWN_FIELDS = set(
     """apiVersion kind metadata name spec restartPolicy volumes hostPath path containers image
     command args env value livenessProbe exec initialDelaySeconds periodSeconds timeoutSeconds
     failureThreshold resources requests limits cpu memory nvidia.com/gpu securityContext runAsUser
-    runAsNonRoot capabilities drop volumeMounts mountPath readOnly""".split()  # noqa: SIM905
+    runAsNonRoot capabilities drop volumeMounts mountPath readOnly emptyDir medium""".split()  # noqa: SIM905
 )
 
 

@@ -56,3 +56,14 @@ def test_the_manuals_overlay_works_and_both_containers_still_share_one_claim(api
     for container in (*spec["initContainers"], *spec["containers"]):
         assert container["image"].startswith("my-team/")
         assert container["resources"]["claims"] == [{"name": claim["name"]}]
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    ["kubernetes/sidecar/job.yaml", "kubernetes/single-container/job.yaml", "dgx-spark/train.yaml"],
+)
+def test_training_has_shared_memory(manifest):
+    spec = pod_spec(DEPLOY / manifest)
+    mounts = {each["mountPath"]: each["name"] for each in spec["containers"][-1]["volumeMounts"]}
+    (volume,) = [each for each in spec["volumes"] if each["name"] == mounts["/dev/shm"]]
+    assert volume["emptyDir"] == {"medium": "Memory"}

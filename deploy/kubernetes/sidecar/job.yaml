@@ -24,6 +24,10 @@ spec:
             sizeLimit: 16Mi
         - name: tmp
           emptyDir: {}
+        # DataLoader workers and NCCL share memory here, and a container's default is 64 MiB.
+        - name: shm
+          emptyDir:
+            medium: Memory
       resourceClaims:
         - name: gpu
           resourceClaimTemplateName: one-gpu
@@ -117,3 +121,5 @@ spec:
               mountPath: /run/arena
             - name: tmp
               mountPath: /tmp
+            - name: shm
+              mountPath: /dev/shm

@@ -25,6 +25,10 @@ spec:
             sizeLimit: 16Mi
         - name: tmp
           emptyDir: {}
+        # DataLoader workers and NCCL share memory here, and a container's default is 64 MiB.
+        - name: shm
+          emptyDir:
+            medium: Memory
       containers:
         - name: train
           image: arena-broker:cuda12
@@ -87,3 +91,5 @@ spec:
               mountPath: /run/arena
             - name: tmp
               mountPath: /tmp
+            - name: shm
+              mountPath: /dev/shm
