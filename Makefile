@@ -1,22 +1,25 @@
-# Every target sets up what it needs, in .venv.
+# Every target sets up what it needs, in .venv (test-cuda in .venv-cuda).
 
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CUDA_VENV ?= .venv-cuda
 BUILT_FROM := pyproject.toml CMakeLists.txt kernels/arena_kernels/span_batch.h \
 	$(shell find core/native -type f)
 
-# The extra for this machine's driver: cuda12, cuda13, or none with no GPU.
-CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\)\..*/cuda\1/p')
+# The extra for this machine's driver: cuda12, cuda13, or none with no GPU. Newer drivers'
+# banners say "CUDA UMD Version".
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA \(UMD \)\?Version: *\(1[23]\)\..*/cuda\2/p')
 comma := ,
 
-.PHONY: demo test lint stubs sanitize test-numpy test-deploy soak bench gpu-check gpu-bench
+.PHONY: demo test lint stubs sanitize test-cuda test-models test-operators test-numpy test-install \
+	test-deploy soak bench gpu-check gpu-bench
 
 demo: $(VENV)/.demo
 	$(BIN)/arena-broker demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto --maxprocesses 4 --ignore tests/deploy
+	$(BIN)/pytest -n auto --maxprocesses 4 --ignore tests/deploy --ignore tests/frameworks/cuda
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -31,8 +34,21 @@ stubs:
 sanitize: $(VENV)/.test
 	scripts/sanitize.sh $(BIN)/python
 
+test-cuda: $(CUDA_VENV)/.test
+	PATH="$(abspath $(CUDA_VENV))/bin:$$PATH" scripts/with-standin python -m pytest tests/frameworks/cuda
+
+test-models: $(VENV)/.test
+	$(BIN)/python -m tests.frameworks.cpu.pretrained
+
+test-operators: $(VENV)/.test
+	$(BIN)/python -m tests.frameworks.cpu.operator_suite
+
 test-numpy: $(VENV)/.test
 	$(BIN)/python -m tests.hooks.numpy_suite
+
+test-install: $(VENV)/.lint
+	scripts/check_resolution.sh $(BIN)/uv
+	scripts/check_install.sh
 
 test-deploy: $(VENV)/.test
 	tests/deploy/run.sh $(BIN)/python
@@ -49,9 +65,9 @@ gpu-check:
 gpu-bench:
 	scripts/gpu_python.sh -m benchmarks.gpu
 
-$(BIN)/pip:
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --upgrade pip
+$(BIN)/pip $(CUDA_VENV)/bin/pip: %/bin/pip:
+	$(PYTHON) -m venv $*
+	$@ install --quiet --upgrade pip
 
 $(VENV)/.demo: $(BUILT_FROM) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[demo$(if $(CUDA),$(comma)$(CUDA))]' $(if $(CUDA),'cupy-$(CUDA)x[ctk]')
@@ -59,6 +75,10 @@ $(VENV)/.demo: $(BUILT_FROM) | $(BIN)/pip
 
 $(VENV)/.test: $(BUILT_FROM) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[test,$(or $(CUDA),cuda12)]'
+	touch $@ $(if $(CUDA),,$(VENV)/.demo) # with no GPU, this is all that the demo needs
+
+$(CUDA_VENV)/.test: $(BUILT_FROM) | $(CUDA_VENV)/bin/pip
+	$(CUDA_VENV)/bin/pip install --quiet --editable '.[cuda13]' --group test-cuda
 	touch $@
 
 $(VENV)/.lint: pyproject.toml | $(VENV)/.test
