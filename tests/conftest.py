@@ -31,7 +31,8 @@ def pytest_configure(config):
     if not config.getoption("--gpu"):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         # Once loaded, it answers to libcuda.so.1 in this process. Children need `cuda_env`.
-        ctypes.CDLL(str(standin.build() / "libcuda.so.1"), ctypes.RTLD_GLOBAL)
+        if not hasattr(ctypes.CDLL(None), "standin_calls"):  # scripts/with-standin has loaded it
+            ctypes.CDLL(str(standin.build() / "libcuda.so.1"), ctypes.RTLD_GLOBAL)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -10,64 +10,42 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
-import hashlib
 import os
-import subprocess
-import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from .compiling import ROOT, cached, compile_all, link
+
 _HERE = Path(__file__).resolve().parent
-_ROOT = _HERE.parents[1]
-_KERNELS = _ROOT / "kernels" / "arena_kernels"
-_CACHE = _ROOT / "build" / "standin"
+_KERNELS = ROOT / "kernels" / "arena_kernels"
 _LIBRARY = "libcuda.so.1"
-_KNOBS = {"devices", "memory", "seed", "disable", "integrated", "fault_file", "driver_version"}
-_FLAGS = ["-std=c++17", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-strict-aliasing", "-Wall"]
+_KNOBS = {
+    "devices",
+    "memory",
+    "ledger",
+    "seed",
+    "disable",
+    "integrated",
+    "fault_file",
+    "violations",
+    "driver_version",
+}
 # Only the loops over memory are worth the compile time.
 _OPTIMISED = {"kernels.cpp": "-O2", "transfers.cpp": "-O3"}
 
 
 def build() -> Path:
-    """Compile the stand-in if its sources changed, and return the folder that holds it."""
-    sources = sorted(_HERE.glob("*.cpp"))
+    """Compile the driver if its sources changed. The folder holds it and its object files."""
+    sources = {
+        source: [_OPTIMISED.get(source.name, "-O0"), "-fvisibility=hidden", f"-I{_KERNELS}"]
+        for source in sorted(_HERE.glob("*.cpp"))
+    }
     headers = [*sorted(_HERE.glob("*.h")), _KERNELS / "spans.cu", _KERNELS / "span_batch.h"]
-    digest = hashlib.sha256(repr((_FLAGS, _OPTIMISED, os.uname().machine)).encode())
-    for path in sources + headers:
-        digest.update(path.read_bytes())
-    # One folder per version, so that a rebuild never changes a library under a running test.
-    folder = _CACHE / digest.hexdigest()[:16]
-    if not (folder / _LIBRARY).exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (folder / _LIBRARY).exists():
-                _compile(sources, folder)
-    return folder
-
-
-def _compile(sources: list[Path], folder: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-
-        def compile_one(source: Path) -> str:
-            target = f"{scratch}/{source.stem}.o"
-            level = _OPTIMISED.get(source.name, "-O0")
-            _gxx(level, f"-I{_KERNELS}", "-c", str(source), "-o", target)
-            return target
-
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(compile_one, sources))
-        linked = f"{scratch}/{_LIBRARY}"
-        _gxx("-shared", f"-Wl,-soname,{_LIBRARY},-Bsymbolic,-z,nodelete", *objects, "-o", linked)
-        os.replace(linked, folder / _LIBRARY)
-
-
-def _gxx(*arguments: str) -> None:
-    done = subprocess.run(["g++", *_FLAGS, *arguments], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RuntimeError(f"the stand-in driver did not build:\n{done.stderr}")
+    return cached(
+        [*sources, *headers],
+        lambda folder: link(folder / _LIBRARY, *compile_all(sources, folder)),
+        _OPTIMISED,
+    )
 
 
 def environment(**knobs: object) -> dict[str, str]:
@@ -80,9 +58,11 @@ def environment(**knobs: object) -> dict[str, str]:
         devices: How many GPUs there are (1). With 0, ``cuInit`` reports no device.
         memory: Bytes that one process may allocate on each GPU (16 GiB).
         seed: Decides how far each query advances held-back work (0).
-        disable: Comma-separated features that report "not supported": vmm, ipc, module, memset.
+        disable: Comma-separated features that report "not supported": vmm, ipc, module, memset,
+            and peer (access between GPUs).
         integrated: Whether the GPUs report sharing the host's memory.
         fault_file: Once this path exists, calls fail with sticky error 700.
+        violations: A file to which every process appends its violations.
         driver_version: What ``cuDriverGetVersion`` reports (13000).
         visible_devices: The value of ``CUDA_VISIBLE_DEVICES``.
     """

@@ -77,14 +77,6 @@ std::vector<int> visible_devices(int count) {
   return visible;
 }
 
-int device_of(Handle context) {
-  const Handle device = (context - kFirstContext) / 16;
-  require(device < settings().visible.size() && context_of(device) == context, "not a context",
-          kInvalidContext);
-  require(retained[device], "the context was released", kContextDestroyed);
-  return static_cast<int>(device);
-}
-
 void init(unsigned flags) {
   require(flags == 0, "flags must be zero");
   if (process().forked) fail(kNotInitialized);
@@ -114,8 +106,10 @@ constexpr ErrorText kErrors[] = {
     {201, "CUDA_ERROR_INVALID_CONTEXT", "invalid device context"},
     {205, "CUDA_ERROR_MAP_FAILED", "mapping failed"},
     {209, "CUDA_ERROR_NO_BINARY_FOR_GPU", "no kernel image for this device"},
+    {217, "CUDA_ERROR_PEER_ACCESS_UNSUPPORTED", "these devices have no peer access"},
     {218, "CUDA_ERROR_INVALID_PTX", "PTX compilation failed"},
     {222, "CUDA_ERROR_UNSUPPORTED_PTX_VERSION", "unsupported PTX version"},
+    {226, "CUDA_ERROR_CONTAINED", "a contained device exception"},
     {304, "CUDA_ERROR_OPERATING_SYSTEM", "an operating system call failed"},
     {400, "CUDA_ERROR_INVALID_HANDLE", "invalid resource handle"},
     {401, "CUDA_ERROR_ILLEGAL_STATE", "not possible in the present state"},
@@ -124,6 +118,8 @@ constexpr ErrorText kErrors[] = {
     {700, "CUDA_ERROR_ILLEGAL_ADDRESS", "illegal memory access"},
     {701, "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", "too many resources for a launch"},
     {702, "CUDA_ERROR_LAUNCH_TIMEOUT", "a launch timed out"},
+    {704, "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED", "peer access is already enabled"},
+    {705, "CUDA_ERROR_PEER_ACCESS_NOT_ENABLED", "peer access is not enabled"},
     {709, "CUDA_ERROR_CONTEXT_IS_DESTROYED", "the context is destroyed"},
     {710, "CUDA_ERROR_ASSERT", "device-side assertion"},
     {714, "CUDA_ERROR_HARDWARE_STACK_ERROR", "hardware stack error"},
@@ -132,8 +128,10 @@ constexpr ErrorText kErrors[] = {
     {717, "CUDA_ERROR_INVALID_ADDRESS_SPACE", "wrong address space"},
     {718, "CUDA_ERROR_INVALID_PC", "invalid program counter"},
     {719, "CUDA_ERROR_LAUNCH_FAILED", "a launch failed"},
+    {721, "CUDA_ERROR_TENSOR_MEMORY_LEAK", "a kernel did not free its tensor memory"},
     {800, "CUDA_ERROR_NOT_PERMITTED", "operation not permitted"},
     {801, "CUDA_ERROR_NOT_SUPPORTED", "operation not supported"},
+    {810, "CUDA_ERROR_MPS_CLIENT_TERMINATED", "the MPS server ended this client"},
     {900, "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", "not permitted during capture"},
     {901, "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED", "an earlier error invalidated the capture"},
     {902, "CUDA_ERROR_STREAM_CAPTURE_MERGE", "would merge two captures"},
@@ -143,6 +141,7 @@ constexpr ErrorText kErrors[] = {
     {906, "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT", "the legacy stream would depend on a capture"},
     {907, "CUDA_ERROR_CAPTURED_EVENT", "the event was last recorded in a capture"},
     {908, "CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD", "the capture began in another thread"},
+    {911, "CUDA_ERROR_EXTERNAL_DEVICE", "an external device failed"},
     {999, "CUDA_ERROR_UNKNOWN", "unknown error"},
 };
 
@@ -181,15 +180,33 @@ void device_memory(std::size_t* bytes, int device) {
 int attribute_value(int attribute) {
   switch (attribute) {
     case 1: return 1024;                    // MAX_THREADS_PER_BLOCK
+    case 2:                                 // MAX_BLOCK_DIM_X
+    case 3: return 1024;                    // MAX_BLOCK_DIM_Y
+    case 4: return 64;                      // MAX_BLOCK_DIM_Z
+    case 5: return 0x7fffffff;              // MAX_GRID_DIM_X
+    case 6:                                 // MAX_GRID_DIM_Y
+    case 7: return 65535;                   // MAX_GRID_DIM_Z
+    case 8: return 48 << 10;                // MAX_SHARED_MEMORY_PER_BLOCK
     case 10: return 32;                     // WARP_SIZE
+    case 12:                                // MAX_REGISTERS_PER_BLOCK
+    case 82: return 65536;                  // MAX_REGISTERS_PER_MULTIPROCESSOR
+    case 13:                                // CLOCK_RATE
+    case 36: return 1'500'000;              // MEMORY_CLOCK_RATE
     case 16: return 48;                     // MULTIPROCESSOR_COUNT
     case 18: return settings().integrated;  // INTEGRATED
     case 19: return 1;                      // CAN_MAP_HOST_MEMORY
+    case 37: return 5120;                   // GLOBAL_MEMORY_BUS_WIDTH
+    case 38: return 1 << 20;                // L2_CACHE_SIZE
     case 39: return 2048;                   // MAX_THREADS_PER_MULTIPROCESSOR
     case 41: return 1;                      // UNIFIED_ADDRESSING
     case 75: return 9;                      // COMPUTE_CAPABILITY_MAJOR
+    case 81:                                // MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
+    case 97: return 227 << 10;              // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
     case 102:                               // VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
     case 103: return !disabled("vmm");      // HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+    case 106: return 32;                    // MAX_BLOCKS_PER_MULTIPROCESSOR
+    case 110:                               // GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+    case 116: return !settings().integrated;  // GPU_DIRECT_RDMA_SUPPORTED
     case 115: return 1;                     // MEMORY_POOLS_SUPPORTED
     case 125: return !disabled("ipc");      // IPC_EVENT_SUPPORTED
     default: return 0;                      // among them COMPUTE_MODE and the minor capability
@@ -215,6 +232,7 @@ void release(int device) {
   reset_streams(device);
   reset_modules(device);
   reset_memory(device);
+  reset_peers(device);
 }
 
 void primary_state(int device, unsigned* flags, int* active) {
@@ -261,6 +279,9 @@ void synchronize_given(Handle context) {
 
 void synchronize() { synchronize_given(0); }
 
+// Triton raises a limit unless it is high already.
+void get_limit(std::size_t* value, int) { out(value) = 1 << 30; }
+
 }  // namespace
 
 const Settings& settings() {
@@ -290,6 +311,14 @@ int current_device() {
 
 Handle context_of(int device) { return kFirstContext + 16 * static_cast<Handle>(device); }
 
+int device_of(Handle context) {
+  const Handle device = (context - kFirstContext) / 16;
+  require(device < settings().visible.size() && context_of(device) == context, "not a context",
+          kInvalidContext);
+  require(retained[device], "the context was released", kContextDestroyed);
+  return static_cast<int>(device);
+}
+
 void define_devices() {
   define<init>("cuInit", kNothing);
   define<driver_version>("cuDriverGetVersion", kNothing);
@@ -310,6 +339,7 @@ void define_devices() {
   define<get_current>("cuCtxGetCurrent", kInit);
   define<context_device>("cuCtxGetDevice", kInit);
   define<given_context_device>("cuCtxGetDevice", kInit, nullptr, 13000);
+  define<get_limit>("cuCtxGetLimit", kContext);
   define<synchronize>("cuCtxSynchronize", kContext);
   define<synchronize_given>("cuCtxSynchronize", kHealthy, nullptr, 13000);
 }

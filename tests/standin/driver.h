@@ -27,12 +27,15 @@ enum Code : int {
   kInvalidDevice = 101,
   kInvalidImage = 200,
   kInvalidContext = 201,
+  kPeerAccessUnsupported = 217,
   kOperatingSystem = 304,
   kInvalidHandle = 400,
   kIllegalState = 401,
   kNotFound = 500,
   kNotReady = 600,
   kIllegalAddress = 700,
+  kPeerAccessAlreadyEnabled = 704,
+  kPeerAccessNotEnabled = 705,
   kContextDestroyed = 709,
   kNotPermitted = 800,
   kNotSupported = 801,
@@ -148,6 +151,7 @@ void define(const char* name, unsigned needs, const char* feature = nullptr, int
 }
 
 void define_devices();
+void define_peers();
 void define_memory();
 void define_transfers();
 void define_streams();
@@ -175,24 +179,35 @@ bool disabled(const char* feature);
 void check_device(int device);
 int current_device();
 Handle context_of(int device);
+int device_of(Handle context);
 
 // Releasing a primary context for the last time destroys what it owns.
 void reset_memory(int device);
 void reset_streams(int device);
 void reset_modules(int device);
+void reset_peers(int device);
+
+// ---- Peer access (peers.cpp)
+
+bool can_be_peers(int device, int peer);
+// This covers the peer's plain allocations. Mapped memory needs cuMemSetAccess instead.
+bool peer_access_enabled(int device, int peer);
 
 // ---- Memory (memory.cpp)
 
 enum class Place { kPageable, kPinned, kDevice };
 Place place_of(u64 address);
+// The device whose memory holds the address, or `fallback` if there is none.
+int owner_of(u64 address, int fallback);
 
 // Device memory is inaccessible to the CPU except under a Window, so host code that dereferences
 // a device pointer crashes as it would beside a GPU.
 class Window {
  public:
-  static constexpr int kCopyEngine = -1;  // reaches the memory of every device
+  // A copy reaches another device's plain allocations without peer access, through the host.
+  enum Engine { kKernel, kCopy };
 
-  explicit Window(int device) : device_(device) {}
+  explicit Window(int device, Engine engine = kKernel) : device_(device), engine_(engine) {}
   Window(const Window&) = delete;
   ~Window();
   // Throws kIllegalAddress unless the device may use the whole range in that way.
@@ -201,6 +216,7 @@ class Window {
 
  private:
   int device_;
+  Engine engine_;
   std::vector<std::pair<u64, u64>> opened_;
 };
 

@@ -2,7 +2,10 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cstdlib>
 #include <cstring>
+#include <fstream>
 
 #include "streams.h"
 
@@ -26,7 +29,8 @@ auto& injected = immortal<std::map<std::string, std::deque<int>>>();
 auto& violations = immortal<std::vector<std::string>>();
 
 bool is_sticky(int code) {
-  return code == 700 || code == 702 || code == 710 || (code >= 714 && code <= 719);
+  constexpr int kSticky[] = {226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911};
+  return std::count(std::begin(kSticky), std::end(kSticky), code);
 }
 
 void check_needs(const Signature& signature) {
@@ -61,6 +65,7 @@ void fail_if_injected(const char* name) {
 
 void define_everything() {
   define_devices();
+  define_peers();
   define_memory();
   define_transfers();
   define_streams();
@@ -110,6 +115,9 @@ Handle new_handle() {
 
 void note_violation(const std::string& what) {
   violations.push_back(std::string(this_thread().call) + ": " + what);
+  if (const char* log = std::getenv("STANDIN_VIOLATIONS")) {
+    std::ofstream(log, std::ios::app) << violations.back() + "\n";
+  }
 }
 
 void refuse(int code, const std::string& why) {
@@ -172,6 +180,9 @@ EXPORT int cuGetExportTable(const void** table, const void*) {
   *table = nullptr;
   return kNotFound;
 }
+
+// For the stand-in runtime, whose kernels belong to no module.
+EXPORT int standin_launch(Handle stream) { return call_by_name("cudaLaunchKernel", stream); }
 
 EXPORT u64 standin_calls(const char* name) {
   const Guard guard(process().mutex);

@@ -1,6 +1,7 @@
 // Modules and launches. Every module holds the project's kernels, compiled here for the CPU.
 //
 // Threads run one after another, which is right for kernels with no barriers or shared memory.
+// A kernel of any other name takes its place in the stream and computes nothing.
 #include <algorithm>
 #include <cstring>
 
@@ -32,7 +33,7 @@ unsigned long long atomicMin(unsigned long long* cell, unsigned long long value)
 namespace standin {
 namespace {
 
-enum Kernel : Handle { kFill = 1, kCheck = 2 };
+enum Kernel : Handle { kFill = 1, kCheck = 2, kForeign = 3 };
 
 // A function's handle is its module's plus its Kernel number. Values are device ordinals.
 auto& modules = immortal<std::map<Handle, int>>();
@@ -98,6 +99,8 @@ void load(Handle* module, const void* image) {
   modules[result = new_handle()] = current_device();
 }
 
+void load_file(Handle* module, const char* path) { load(module, path); }
+
 void load_with_options(Handle* module, const void* image, unsigned, void*, void*) {
   load(module, image);
 }
@@ -111,8 +114,28 @@ void get_function(Handle* function, Handle module, const char* name) {
   lookup(modules, module, "not a live module");
   require(name, "null name");
   const bool fill = std::strcmp(name, "fill_spans") == 0;
-  if (!fill && std::strcmp(name, "check_spans") != 0) fail(kNotFound);
-  out(function) = module + (fill ? kFill : kCheck);
+  const bool check = std::strcmp(name, "check_spans") == 0;
+  out(function) = module + (fill ? kFill : check ? kCheck : kForeign);
+}
+
+void get_attribute(int* value, int attribute, Handle) {
+  out(value) = attribute == 0 ? 1024 : 0;  // MAX_THREADS_PER_BLOCK
+}
+
+void set_attribute(Handle, int, int) {}
+void set_cache_preference(Handle, int) {}
+void occupancy(int* blocks, Handle, int, std::size_t) { out(blocks) = 2; }
+
+void launch_foreign(Handle stream) { submit(use_stream(stream), {Operation::kDeviceWork}); }
+
+struct LaunchConfiguration {
+  unsigned grid[3], block[3], shared_bytes;
+  Handle stream;
+};
+
+void launch_configured(const LaunchConfiguration* configuration, Handle function, void**, void**) {
+  require(function % 16 == kForeign, "the project's kernels need cuLaunchKernel", kNotSupported);
+  launch_foreign(out(configuration).stream);
 }
 
 void launch(Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
@@ -121,12 +144,13 @@ void launch(Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z, 
   const auto kernel = static_cast<Kernel>(function % 16);
   const int device = lookup(modules, function - kernel, "not a function of a live module");
   const StreamPtr stream = use_stream(stream_handle);
-  require(kernel == kFill || kernel == kCheck, "not a function", kInvalidHandle);
+  require(kernel >= kFill && kernel <= kForeign, "not a function", kInvalidHandle);
   require(device == stream->device, "the function belongs to another context", kInvalidHandle);
   require(grid_x - 1 < 0x7fffffff && grid_y - 1 < 65535 && grid_z - 1 < 65535, "bad grid size");
   require(block_x - 1 < 1024 && block_y - 1 < 1024 && block_z - 1 < 64 &&
               block_x * block_y * block_z <= 1024,
           "bad block size");
+  if (kernel == kForeign) return launch_foreign(stream_handle);
   require(shared_bytes <= 48 << 10, "too much shared memory");
   require(!extra, "the stand-in takes kernelParams only", kNotSupported);
   require(parameters && parameters[0] && (kernel == kFill || parameters[1]), "missing parameters");
@@ -152,7 +176,14 @@ void define_kernels() {
   define<load_with_options>("cuModuleLoadDataEx", kContext | kUnsafe, "module");
   define<unload>("cuModuleUnload", kContext | kUnsafe);
   define<get_function>("cuModuleGetFunction", kContext);
+  define<load_file>("cuModuleLoad", kContext | kUnsafe, "module");
+  define<get_attribute>("cuFuncGetAttribute", kInit);
+  define<set_attribute>("cuFuncSetAttribute", kInit);
+  define<set_cache_preference>("cuFuncSetCacheConfig", kInit);
+  define<occupancy>("cuOccupancyMaxActiveBlocksPerMultiprocessor", kInit);
   define<launch>("cuLaunchKernel", kContext);
+  define<launch_configured>("cuLaunchKernelEx", kContext);
+  define<launch_foreign>("cudaLaunchKernel", kContext);
 }
 
 }  // namespace standin

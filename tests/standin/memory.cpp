@@ -127,12 +127,14 @@ void pointer_attribute(void* data, int attribute, u64 address) {
   }
 }
 
-unsigned access_for(const Mapping& mapping, int device) {
-  if (mapping.kind == Kind::kPinned) return kReadWrite;
-  if (device != Window::kCopyEngine && device != mapping.device) return 0;
-  if (mapping.kind != Kind::kMapped) return kReadWrite;
-  const auto found = mapping.access.find(mapping.device);
-  return found == mapping.access.end() ? 0 : found->second;
+unsigned access_for(const Mapping& mapping, int device, Window::Engine engine) {
+  if (mapping.kind == Kind::kMapped) {
+    const auto found = mapping.access.find(device);
+    return found == mapping.access.end() ? 0 : found->second;
+  }
+  const bool reachable = mapping.kind == Kind::kPinned || mapping.device == device ||
+                         engine == Window::kCopy || peer_access_enabled(device, mapping.device);
+  return reachable ? kReadWrite : 0;
 }
 
 }  // namespace
@@ -220,6 +222,12 @@ Mapping& mapping_at(u64 address, std::initializer_list<Kind> kinds) {
   return mapping;
 }
 
+int owner_of(u64 address, int fallback) {
+  const auto found = containing(mappings, address);
+  const bool on_device = found != mappings.end() && found->second.kind != Kind::kPinned;
+  return on_device ? found->second.device : fallback;
+}
+
 Place place_of(u64 address) {
   if (address < span_begin || address >= span_end) return Place::kPageable;
   const auto found = containing(mappings, address);
@@ -230,7 +238,8 @@ Place place_of(u64 address) {
 void Window::open(u64 address, u64 size, bool write) {
   while (size) {
     const auto found = containing(mappings, address);
-    const unsigned access = found == mappings.end() ? 0 : access_for(found->second, device_);
+    const unsigned access =
+        found == mappings.end() ? 0 : access_for(found->second, device_, engine_);
     if (access < (write ? kReadWrite : kRead)) {
       char why[80];
       std::snprintf(why, sizeof why, "%s %s memory at %#llx", write ? "write to" : "read of",
@@ -255,7 +264,8 @@ void Window::open(u64 address, u64 size, bool write) {
 bool Window::writable(u64 address, u64 size) const {
   for (u64 at = address; at - address < size;) {
     const auto found = containing(mappings, at);
-    if (found == mappings.end() || access_for(found->second, device_) != kReadWrite) return false;
+    if (found == mappings.end()) return false;
+    if (access_for(found->second, device_, engine_) != kReadWrite) return false;
     at = found->first + found->second.size;
   }
   return true;

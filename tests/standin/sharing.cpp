@@ -50,7 +50,7 @@ void ipc_open(u64* address, IpcHandle handle, unsigned flags) {
     return;
   }
   const int device = ordinal_of(static_cast<int>(handle.physical));
-  if (device != current_device()) fail(kInvalidDevice);  // devices have no peer access
+  if (device != current_device()) fail(kInvalidDevice);  // the stand-in opens no peer's handle
   char path[64];
   std::snprintf(path, sizeof path, "/proc/%llu/fd/%llu", handle.pid, handle.fd);
   // The number may name another file by now, and opening some files has effects.
@@ -210,10 +210,18 @@ void set_access(u64 address, std::size_t size, const AccessDescription* list, st
     for (const AccessDescription* entry = list; entry != list + count; ++entry) {
       require(entry->flags <= kReadWrite && entry->flags != 2, "unknown access flags");
       Mapping& mapping = mappings.at(base);
-      require(device_at(entry->location) == mapping.device, "no peer access", kInvalidDevice);
-      mapping.access[mapping.device] = entry->flags;
+      const int device = device_at(entry->location);
+      require(device == mapping.device || can_be_peers(device, mapping.device), "no peer access",
+              kInvalidDevice);
+      mapping.access[device] = entry->flags;
     }
   }
+}
+
+void get_access(u64* flags, const Location* location, u64 address) {
+  const auto found = containing(mappings, address);
+  require(found != mappings.end() && found->second.kind == Kind::kMapped, "not mapped memory");
+  out(flags) = found->second.access[device_at(out(location))];
 }
 
 }  // namespace
@@ -236,6 +244,7 @@ void define_sharing() {
   define<map>("cuMemMap", kHealthy | kUnsafe, "vmm");
   define<unmap>("cuMemUnmap", kHealthy | kUnsafe, "vmm");
   define<set_access>("cuMemSetAccess", kHealthy | kUnsafe, "vmm");
+  define<get_access>("cuMemGetAccess", kHealthy, "vmm");
 }
 
 }  // namespace standin

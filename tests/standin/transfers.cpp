@@ -20,18 +20,38 @@ Place classify(u64 address, Side side) {
   return place;
 }
 
-void copy_now(u64 to, u64 from, u64 size) {
-  Window window(Window::kCopyEngine);
-  if (place_of(from) != Place::kPageable) window.open(from, size, /*write=*/false);
-  if (place_of(to) != Place::kPageable) window.open(to, size, /*write=*/true);
+void copy_now(u64 to, int writer, u64 from, int reader, u64 size) {
+  Window source(reader, Window::kCopy), target(writer, Window::kCopy);
+  if (place_of(from) != Place::kPageable) source.open(from, size, /*write=*/false);
+  if (place_of(to) != Place::kPageable) target.open(to, size, /*write=*/true);
   std::memmove(bytes_at(to), bytes_at(from), size);
+}
+
+// Between two devices, the stream's device does the copy, so mapped memory must be open to it.
+// A copy within one device, or to or from the host, is done by the device that has the memory.
+void copy_by(int device, u64 to, u64 from, u64 size) {
+  const int source = owner_of(from, owner_of(to, device)), target = owner_of(to, source);
+  const int copier = source == target ? source : device;
+  copy_now(to, copier, from, copier, size);
+}
+
+// Naming both contexts lets the driver copy through the host, so no peer access is needed.
+void copy_between(u64 to, Handle to_context, u64 from, Handle from_context, std::size_t size,
+                  Handle handle) {
+  const StreamPtr stream = use_stream(handle);
+  const int writer = device_of(to_context), reader = device_of(from_context);
+  if (!size) return;
+  classify(to, kDevice);
+  classify(from, kDevice);
+  submit(stream, {Operation::kDeviceWork, [=] { copy_now(to, writer, from, reader, size); }});
 }
 
 void copy(u64 to, Side to_side, u64 from, Side from_side, u64 size, Handle handle, bool async) {
   const StreamPtr stream = use_stream(handle);
   if (!size) return;
   const Place target = classify(to, to_side), source = classify(from, from_side);
-  const Operation direct = {Operation::kDeviceWork, [=] { copy_now(to, from, size); }};
+  const int device = stream->device;
+  const Operation direct = {Operation::kDeviceWork, [=] { copy_by(device, to, from, size); }};
   if (stream->capture) {
     if (!async) invalidate(*stream->capture, kCaptureUnsupported, "a blocking copy in a capture");
     return submit(stream, direct);
@@ -41,7 +61,7 @@ void copy(u64 to, Side to_side, u64 from, Side from_side, u64 size, Handle handl
     if (!async) wait_for_stream(stream);
     const auto staged = std::make_shared<std::string>(bytes_at(from), size);
     submit(stream, {Operation::kDeviceWork,
-                    [=] { copy_now(to, reinterpret_cast<u64>(staged->data()), size); }});
+                    [=] { copy_by(device, to, reinterpret_cast<u64>(staged->data()), size); }});
     return;
   }
   submit(stream, direct);
@@ -93,6 +113,7 @@ void define_transfers() {
   define<copy_async<kDevice, kHost>>("cuMemcpyHtoDAsync", kContext);
   define<copy_async<kHost, kDevice>>("cuMemcpyDtoHAsync", kContext);
   define<copy_async<kDevice, kDevice>>("cuMemcpyDtoDAsync", kContext);
+  define<copy_between>("cuMemcpyPeerAsync", kContext);
   define<set<std::uint8_t>>("cuMemsetD8", kContext, "memset");
   define<set<std::uint16_t>>("cuMemsetD16", kContext, "memset");
   define<set<std::uint32_t>>("cuMemsetD32", kContext, "memset");
