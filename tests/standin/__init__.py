@@ -56,7 +56,8 @@ def environment(**knobs: object) -> dict[str, str]:
 
     Knobs:
         devices: How many GPUs there are (1). With 0, ``cuInit`` reports no device.
-        memory: Bytes that one process may allocate on each GPU (16 GiB).
+        memory: Bytes on each GPU (16 GiB).
+        ledger: A file. Processes that name the same one share that memory; others each have it all.
         seed: Decides how far each query advances held-back work (0).
         disable: Comma-separated features that report "not supported": vmm, ipc, module, memset,
             and peer (access between GPUs).
@@ -105,7 +106,10 @@ class Controls:
         return int(self._library.standin_calls(name.encode()))
 
     def synchronizations(self) -> int:
-        """Count blocking waits of any kind, whether or not there was work to wait for."""
+        """Count blocking waits, whether or not there was work to wait for.
+
+        ``cuMemSetAccess`` and ``cuMemUnmap`` wait too, but only ``calls`` counts them.
+        """
         return int(self._library.standin_synchronizations())
 
     def violations(self) -> list[str]:

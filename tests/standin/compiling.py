@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-_CACHE = ROOT / "build" / "standin"
+CACHE = ROOT / "build" / "standin"
 _FLAGS = ["-std=c++17", "-fPIC", "-pthread", "-fno-strict-aliasing", "-Wall"]
 
 
@@ -24,13 +24,13 @@ def cached(inputs: Iterable[Path], make: Callable[[Path], None], *facts: object)
     digest = hashlib.sha256(repr((_FLAGS, os.uname().machine, facts)).encode())
     for path in inputs:
         digest.update(path.read_bytes())
-    folder = _CACHE / digest.hexdigest()[:16]
+    folder = CACHE / digest.hexdigest()[:16]
     if not folder.exists():
-        _CACHE.mkdir(parents=True, exist_ok=True)
+        CACHE.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.exists():
-                with tempfile.TemporaryDirectory(dir=_CACHE) as scratch:
+                with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
                     draft = Path(scratch, "draft")
                     draft.mkdir()
                     make(draft)

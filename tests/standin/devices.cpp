@@ -81,6 +81,7 @@ void init(unsigned flags) {
   require(flags == 0, "flags must be zero");
   if (process().forked) fail(kNotInitialized);
   if (settings().visible.empty()) fail(kNoDevice);
+  if (!process().initialized) join_ledger();
   process().initialized = true;
 }
 
@@ -292,6 +293,7 @@ const Settings& settings() {
       number_setting("STANDIN_INTEGRATED", 0) != 0,
       "," + text_setting("STANDIN_DISABLE") + ",",
       text_setting("STANDIN_FAULT_FILE"),
+      text_setting("STANDIN_LEDGER"),
   };
   return values;
 }

@@ -173,6 +173,7 @@ struct Settings {
   bool integrated;
   std::string disabled;
   std::string fault_file;
+  std::string ledger;
 };
 const Settings& settings();
 bool disabled(const char* feature);
@@ -194,6 +195,8 @@ bool can_be_peers(int device, int peer);
 bool peer_access_enabled(int device, int peer);
 
 // ---- Memory (memory.cpp)
+
+void join_ledger();
 
 enum class Place { kPageable, kPinned, kDevice };
 Place place_of(u64 address);

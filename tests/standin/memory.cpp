@@ -24,7 +24,6 @@ namespace {
 constexpr int kHidden = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 u64 span_begin, span_end, cursor;
-auto& charged = immortal<std::map<int, u64>>();
 
 u64 round_up(u64 value, u64 unit) { return (value + unit - 1) / unit * unit; }
 void* pointer(u64 address) { return reinterpret_cast<void*>(address); }
@@ -41,7 +40,7 @@ void write_junk(int fd, u64 size) {
 }
 
 void memory_info(std::size_t* free, std::size_t* total) {
-  if (free) *free = settings().memory - charged[current_device()];
+  if (free) *free = free_bytes(current_device());
   if (total) *total = settings().memory;
 }
 
@@ -141,7 +140,7 @@ unsigned access_for(const Mapping& mapping, int device, Window::Engine engine) {
 
 Backing::~Backing() {
   close(fd);
-  charged[device] -= charge;
+  charge(device, -static_cast<long long>(charged));
 }
 
 u64 take_range(u64 size, u64 alignment, bool reserved_by_caller) {
@@ -171,16 +170,17 @@ u64 take_range(u64 size, u64 alignment, bool reserved_by_caller) {
 
 // The name tells an importer what the descriptor is, and on which physical device.
 std::shared_ptr<Backing> new_backing(const char* use, u64 size, int device, bool on_device) {
-  if (on_device && size > settings().memory - charged[device]) fail(kOutOfMemory);
-  const std::string name =
-      std::string("standin-") + use + "-" + std::to_string(settings().visible[device]);
+  const LedgerLock lock;
+  if (on_device && size > free_bytes(device)) fail(kOutOfMemory);
+  const std::string where = on_device ? std::to_string(settings().visible[device]) : "host";
+  const std::string name = std::string("standin-") + use + "-" + where;
   const int fd = memfd_create(name.c_str(), MFD_CLOEXEC);
   if (fd < 0) fail(kOutOfMemory);
   auto backing = std::make_shared<Backing>(fd, size, device);
   if (size > (1ull << 40) || ftruncate(fd, size) != 0) fail(kOutOfMemory);
   write_junk(fd, size);
-  backing->charge = on_device ? size : 0;
-  charged[device] += backing->charge;
+  backing->charged = on_device ? size : 0;
+  charge(device, backing->charged);
   return backing;
 }
 

@@ -13,7 +13,7 @@ struct Backing {
   int fd;
   u64 size;
   int device;
-  u64 charge = 0;
+  u64 charged = 0;
   bool exportable = false;
 
   Backing(int fd, u64 size, int device) : fd(fd), size(size), device(device) {}
@@ -64,6 +64,22 @@ void map_at(u64 address, Mapping);
 u64 map_anywhere(Kind, const std::shared_ptr<Backing>&);
 void remove_mapping(u64 address);
 Mapping& mapping_at(u64 address, std::initializer_list<Kind>);
+
+// ---- ledger.cpp
+
+// While one exists, no other process that shares the GPUs can allocate.
+class LedgerLock {
+ public:
+  LedgerLock();
+  LedgerLock(const LedgerLock&) = delete;
+  ~LedgerLock();
+
+ private:
+  int fd_;
+};
+
+void charge(int device, long long bytes);
+u64 free_bytes(int device);
 
 // ---- sharing.cpp
 

@@ -78,11 +78,21 @@ def map_handle(handle: Any, access: int = 3) -> int:
     address = int(ok(cu.cuMemAddressReserve(2 * MIB, 0, 0, 0)))
     ok(cu.cuMemMap(address, 2 * MIB, 0, handle, 0))
     ok(cu.cuMemRelease(handle))
-    description = cu.CUmemAccessDesc()
-    description.location.type = DEVICE
-    description.flags = cu.CUmemAccess_flags(access)
-    ok(cu.cuMemSetAccess(address, 2 * MIB, [description], 1))
+    ok(set_access(address, 0, access))
     return address
+
+
+def set_access(address: int, device: int, access: int = 3) -> Any:
+    description = cu.CUmemAccessDesc()
+    description.location.type, description.location.id = DEVICE, device
+    description.flags = cu.CUmemAccess_flags(access)
+    return cu.cuMemSetAccess(address, 2 * MIB, [description], 1)
+
+
+def enter(device: int) -> Any:
+    context = ok(cu.cuDevicePrimaryCtxRetain(device))
+    ok(cu.cuCtxSetCurrent(context))
+    return context
 
 
 @scenario(devices=3, visible_devices="GPU-a2,0,7,1", memory=4 * MIB, disable="vmm")
@@ -162,6 +172,110 @@ def unmapping_under_queued_work_faults() -> None:
     ok(cu.cuMemUnmap(address, 2 * MIB))
     assert code(cu.cuCtxSynchronize()) == code(cu.cuMemAlloc(1)) == 700
     assert "cuMemsetD8: write to unmapped" in controls.violations()[0]
+
+
+@scenario()
+def mapping_calls_wait_for_the_device() -> None:
+    controls = start()
+    other, address = allocate(), map_handle(ok(create()))
+    for call in (lambda: set_access(address, 0), lambda: cu.cuMemUnmap(address, 2 * MIB)):
+        ok(cu.cuMemsetD8Async(other, 1, 1, new_stream()))
+        assert controls.pending() == 1
+        ok(call())
+        assert controls.pending() == 0
+
+
+@scenario()
+def memory_is_mapped_in_a_capture_only_in_relaxed_mode() -> None:
+    start()
+    stream = new_stream()
+    for capture_mode, thread_mode in ((RELAXED, GLOBAL), (GLOBAL, RELAXED)):
+        ok(cu.cuStreamBeginCapture(stream, capture_mode))
+        ok(cu.cuThreadExchangeStreamCaptureMode(thread_mode))
+        ok(cu.cuMemsetD8Async(map_handle(ok(create())), 1, 1, stream))
+        ok(cu.cuThreadExchangeStreamCaptureMode(GLOBAL))
+        ok(cu.cuStreamEndCapture(stream))
+    ok(cu.cuStreamBeginCapture(stream, GLOBAL))
+    ok(cu.cuMemAddressReserve(2 * MIB, 0, 0, 0))
+    assert code(create()) == 900
+
+
+@scenario()
+def using_a_destroyed_stream_is_fatal() -> None:
+    controls = start()
+    stream = new_stream()
+    ok(cu.cuStreamDestroy(stream))
+    assert code(cu.cuStreamQuery(stream)) == code(cu.cuMemAlloc(1)) == 700
+    assert controls.violations() == ["cuStreamQuery: use of a destroyed stream (700)"]
+
+
+@scenario(devices=2)
+def another_gpus_memory_needs_access() -> None:
+    # The memory, what GPU 1 was given, what it does, and whether that works
+    cases = [
+        ("plain", "nothing", "copy", True),
+        ("plain", "nothing", "write", False),
+        ("plain", "peer_access", "write", True),
+        ("mapped", "peer_access", "copy", False),
+        ("mapped", "peer_access", "write", False),
+        ("mapped", "set_access", "copy", True),
+        ("mapped", "set_access", "write", True),
+        ("mapped", "nothing", "peer_copy", True),
+    ]
+    for *case, works in cases:
+        assert child("reach_across", *case) == (0 if works else 70), case
+
+
+def reach_across(memory: str, given: str, action: str) -> None:
+    start()
+    first = enter(0)
+    theirs = allocate() if memory == "plain" else map_handle(ok(create()))
+    second = enter(1)
+    ours = allocate()
+    if given == "peer_access":
+        assert [code(cu.cuCtxEnablePeerAccess(first, 0)) for _ in range(2)] == [0, 704]
+    elif given == "set_access":
+        ok(set_access(theirs, 1))
+    ok(cu.cuMemsetD8(ours, 5, 1))
+    actions = {
+        "copy": lambda: cu.cuMemcpyAsync(theirs, ours, 1, 0),
+        "peer_copy": lambda: cu.cuMemcpyPeerAsync(theirs, first, ours, second, 1, 0),
+        "write": lambda: cu.cuMemsetD8(theirs, 5, 1),
+    }
+    ok(actions[action]())
+    if code(cu.cuCtxSynchronize()) == 700:
+        sys.exit(70)
+    assert read(theirs) == 5
+
+
+@scenario(devices=2, disable="peer")
+def gpus_with_no_peer_access() -> None:
+    start()
+    first, address = enter(0), map_handle(ok(create()))
+    enter(1)
+    assert ok(cu.cuDeviceCanAccessPeer(1, 0)) == 0
+    assert (code(cu.cuCtxEnablePeerAccess(first, 0)), code(set_access(address, 1))) == (217, 101)
+
+
+@scenario(memory=8 * MIB)
+def processes_share_a_gpus_memory() -> None:
+    os.environ["STANDIN_LEDGER"] = os.environ["STANDIN_FAULT_FILE"] + ".ledger"
+    start()
+    ok(cu.cuMemAllocHost(MIB))
+    handle = ok(create(4 * MIB))
+    fd = int(ok(cu.cuMemExportToShareableHandle(handle, POSIX_FD, 0)))
+    ok(cu.cuMemRelease(handle))
+    assert child("take_the_rest", "4", fds=(fd,)) == 0
+    assert child("take_the_rest", "8", ledger=None) == 0
+    assert ok(cu.cuMemGetInfo())[0] == 4 * MIB
+    os.close(fd)
+    assert ok(cu.cuMemGetInfo())[0] == 8 * MIB
+
+
+def take_the_rest(mebibytes: str) -> None:
+    start()
+    allocate(int(mebibytes) * MIB)
+    assert (ok(cu.cuMemGetInfo())[0], code(cu.cuMemAlloc(1))) == (0, 2)
 
 
 @scenario()

@@ -8,6 +8,7 @@
 #include <cstdio>
 
 #include "memory.h"
+#include "streams.h"
 
 namespace standin {
 namespace {
@@ -199,9 +200,13 @@ std::vector<u64> whole_mappings(u64 address, u64 size) {
   return bases;
 }
 
-// Does not wait: work still queued on the range faults when it runs.
+// cuda.h says that this call and cuMemSetAccess may wait for the device. A program can count on
+// neither outcome, so both calls take effect first, and then wait. Queued work on the range faults.
 void unmap(u64 address, std::size_t size) {
-  for (const u64 base : whole_mappings(address, size)) remove_mapping(base);
+  const std::vector<u64> bases = whole_mappings(address, size);
+  const int device = mappings.at(address).device;
+  for (const u64 base : bases) remove_mapping(base);
+  finish_work_on(device);
 }
 
 void set_access(u64 address, std::size_t size, const AccessDescription* list, std::size_t count) {
@@ -216,6 +221,7 @@ void set_access(u64 address, std::size_t size, const AccessDescription* list, st
       mapping.access[device] = entry->flags;
     }
   }
+  finish_work_on(mappings.at(address).device);
 }
 
 void get_access(u64* flags, const Location* location, u64 address) {
@@ -239,7 +245,8 @@ void define_sharing() {
   define<release>("cuMemRelease", kHealthy | kUnsafe, "vmm");
   define<export_fd>("cuMemExportToShareableHandle", kHealthy, "vmm");
   define<import_fd>("cuMemImportFromShareableHandle", kHealthy | kUnsafe, "vmm");
-  define<reserve>("cuMemAddressReserve", kHealthy | kUnsafe, "vmm");
+  // PyTorch's expandable segments reserve addresses in a capture of any mode.
+  define<reserve>("cuMemAddressReserve", kHealthy, "vmm");
   define<free_reservation>("cuMemAddressFree", kHealthy | kUnsafe, "vmm");
   define<map>("cuMemMap", kHealthy | kUnsafe, "vmm");
   define<unmap>("cuMemUnmap", kHealthy | kUnsafe, "vmm");

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <random>
+#include <set>
 #include <utility>
 
 namespace standin {
@@ -20,6 +21,7 @@ constexpr unsigned kDisableTiming = 2, kInterprocess = 4, kExternal = 1;
 constexpr u64 kEverything = ~0ull;
 
 auto& streams = immortal<std::map<Handle, StreamPtr>>();
+auto& destroyed_streams = immortal<std::set<Handle>>();
 auto& events = immortal<std::map<Handle, EventPtr>>();
 // Keyed by device and thread number. Thread 0 stands for the legacy stream.
 auto& default_streams = immortal<std::map<std::pair<int, Handle>, StreamPtr>>();
@@ -160,6 +162,14 @@ StreamPtr new_stream(unsigned flags) {
   return stream;
 }
 
+// With a driver, using a destroyed stream is undefined, so a program must not be able to recover.
+StreamPtr created_stream(Handle handle) {
+  if (destroyed_streams.count(handle)) {
+    refuse(process().sticky = kIllegalAddress, "use of a destroyed stream");
+  }
+  return lookup(streams, handle, "not a live stream");
+}
+
 void stream_create(Handle* handle, unsigned flags) {
   Handle& result = out(handle);
   require(flags <= 1, "unknown flags");
@@ -173,9 +183,10 @@ void stream_create_with_priority(Handle* handle, unsigned flags, int) {
 
 // Queued work survives its stream.
 void stream_destroy(Handle handle) {
-  const StreamPtr stream = lookup(streams, handle, "not a live stream");
+  const StreamPtr stream = created_stream(handle);
   if (stream->capture) invalidate(*stream->capture, kCaptureUnsupported, "the stream is capturing");
   streams.erase(handle);
+  destroyed_streams.insert(handle);
 }
 
 void stream_flags(Handle handle, unsigned* flags) { out(flags) = find_stream(handle)->flags; }
@@ -298,7 +309,7 @@ void event_elapsed(float* milliseconds, Handle start_handle, Handle end_handle) 
 }  // namespace
 
 StreamPtr find_stream(Handle handle) {
-  if (handle > kPerThread) return lookup(streams, handle, "not a live stream");
+  if (handle > kPerThread) return created_stream(handle);
   thread_local const Handle thread_number = new_handle();
   const bool legacy = handle == kLegacy || (!handle && !this_thread().per_thread_default);
   StreamPtr& stream = default_streams[{current_device(), legacy ? 0 : thread_number}];
@@ -335,10 +346,16 @@ void submit(const StreamPtr& stream, Operation operation) {
 void wait_for_stream(const StreamPtr& stream) { wait_for(all_work_of(stream)); }
 
 // Newer streams go first, so that a missing dependency is not hidden by the order of creation.
-void wait_for_device(int device) {
+void finish_work_on(int device) {
   std::vector<Mark> marks = all_work_on(device);
   std::reverse(marks.begin(), marks.end());
-  wait_for(marks);
+  complete(marks);
+}
+
+void wait_for_device(int device) {
+  ++process().synchronizations;
+  finish_work_on(device);
+  if (process().sticky) fail(process().sticky);
 }
 
 void drain() {

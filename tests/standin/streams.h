@@ -78,6 +78,8 @@ Mark enqueue(const StreamPtr&, Operation);
 void submit(const StreamPtr&, Operation);
 void wait_for_stream(const StreamPtr&);
 void wait_for_device(int device);
+// As wait_for_device, but is not counted, and leaves a fault for the next call to report.
+void finish_work_on(int device);
 void drain();
 
 // ---- capture.cpp

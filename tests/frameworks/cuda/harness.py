@@ -183,7 +183,7 @@ class Runner:
 
     def _settings(self, folder: Path, knobs: dict[str, object]) -> dict[str, str]:
         if self._gpus is None:
-            shared = {"ledger": folder, "violations": folder / "violations"}
+            shared = {"ledger": folder / "ledger", "violations": folder / "violations"}
             knobs = {"devices": 1, "memory": 4 << 30, **shared, **knobs}
             return {
                 f"STANDIN_{name.upper()}": str(int(value) if isinstance(value, bool) else value)

@@ -24,6 +24,14 @@ cudaError_t cudaStreamGetFlags(cudaStream_t stream, unsigned* flags) {
   return in_context(cuStreamGetFlags, stream, flags);
 }
 
+cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long* id) {
+  return in_context(cuStreamGetId, stream, id);
+}
+
+cudaError_t cudaStreamGetDevice(cudaStream_t stream, int* device) {
+  return in_context(cuStreamGetDevice, stream, device);
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return in_context(cuStreamDestroy, stream); }
 cudaError_t cudaStreamQuery(cudaStream_t stream) { return in_context(cuStreamQuery, stream); }
 
