@@ -1,9 +1,35 @@
+"""Programs that know nothing of arenas, with the framework's own allocator and under `run`."""
+
 import pytest
 
 from tests.frameworks.cuda.harness import LAUNCHERS, cases_in
 
+# What the one warning about each feature names.
+UNAVAILABLE = {
+    "compile_cudagraphs": "without CUDA graphs",
+    "compile_reduce_overhead": "without CUDA graphs",
+    "mem_pool": "MemPool",
+    "tensor_ipc": "another process",
+}
+
 
 @pytest.mark.parametrize("mode", LAUNCHERS)
-@pytest.mark.parametrize("case", cases_in("programs_cases"))
+@pytest.mark.parametrize("case", cases_in("programs_cases") + cases_in("array_cases"))
 def test_program(run_case, case, mode):
-    run_case(case, mode)
+    done = run_case(case, mode, devices=2 if case.endswith("two_devices") else 1)
+    assert mode == "stock" or "cuda:0, on a private broker" in done.stderr
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", UNAVAILABLE)
+def test_what_only_pytorchs_allocator_can_do_is_turned_off_with_one_warning(run_case, name):
+    case = f"unavailable_cases:{name}"
+    assert run_case(case, "stock", timeout=280).value is True
+    done = run_case(case, "debug", timeout=280)
+    assert done.value is False
+    assert sum(UNAVAILABLE[name] in line for line in done.stderr.splitlines()) == 1, done.stderr
+
+
+def test_expandable_segments_work_on_the_stand_in(run_case):
+    env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    run_case("programs_cases:graph_training_step", "stock", env=env, fresh=True)

@@ -1,0 +1,14 @@
+"""A GPU job that imports NumPy, PyTorch and CuPy itself, after `run` has started."""
+
+import sys
+
+import cupy
+import numpy
+import torch
+
+assert "arena_core.devices.cuda.driver" not in sys.modules
+numpy.ones(10)
+tensor = torch.empty(3 << 20, dtype=torch.uint8, device="cuda")
+array = cupy.empty(2 << 20, "uint8")
+del tensor
+torch.cuda.reset_peak_memory_stats()
