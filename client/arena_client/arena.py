@@ -169,10 +169,10 @@ class Arena(Owner):
     def reserve(self, nbytes: int | str) -> None:
         """Grow until a block of this size fits. The broker never asks for that room back.
 
-        Inside ``use("numpy")`` the room is for NumPy's arrays.
+        Inside ``use("numpy")``, or ``use("torch")`` on the host, the room is for that framework.
         """
         self._require_open()
-        if hooks.serves_numpy(self):
+        if hooks.serves_private_pages(self):
             hooks.growth.engine_of(self).reserve(parse_size(nbytes), private=True)
         else:
             self._backend.reserve(parse_size(nbytes))

@@ -7,13 +7,13 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from arena_client.hooks import cupy, growth, numpy, torch
-from arena_client.hooks.numpy import serves as serves_numpy
+from arena_client.hooks.numpy import serves as serves_private_pages
 from arena_core.errors import ArenaError
 
 if TYPE_CHECKING:
     from arena_client.arena import Arena
 
-__all__ = ["cupy", "growth", "numpy", "serves_numpy", "torch", "use"]
+__all__ = ["cupy", "growth", "numpy", "serves_private_pages", "torch", "use"]
 
 _HOOKS = {"numpy": numpy.use, "cupy": cupy.use, "torch": torch.use}
 
