@@ -195,7 +195,7 @@ def test_optimizer_steps_count_and_a_leak_fails_the_run(script, joined):
     done = run("--debug", *joined, script(LEAKY_TRAINING))
     assert done.stdout == "[-3599.0, -3659.0]\n" and done.returncode == 3, done.stderr
     assert "30 steps" in done.stderr and done.stderr.count("history.append") == 1
-    assert "PyTorch is not hooked: this run serves only host" in done.stderr
+    assert "not hooked" not in done.stderr
 
 
 # Imports the frameworks as the tests must, with no GPU, and then runs the command.
@@ -228,7 +228,8 @@ def test_a_gpu_job_gets_an_arena_on_each_device_when_it_first_allocates(script, 
     assert str(3 << 20) not in (tmp_path / "job-host.csv").read_text()
 
 
-def test_a_gpu_broker_does_not_serve_numpy_and_says_so(script, shared_broker, cuda_env):
-    done = run("--socket", shared_broker("cuda-fd").socket, script("import numpy"), env=cuda_env)
+def test_a_gpu_broker_does_not_serve_the_host_and_says_so(script, shared_broker, cuda_env):
+    done = run("--socket", shared_broker("cuda-fd").socket, script("import torch"), env=cuda_env)
+    assert "PyTorch is not hooked: this run serves only cuda:0" in done.stderr
     assert "NumPy is not hooked: this run serves only cuda:0" in done.stderr
     assert done.returncode == 0

@@ -22,9 +22,8 @@ def test_rpc_mode_and_a_closed_arena(open_host, name):
 
 
 def test_the_wrong_device(open_host, shared_broker):
-    for name in ("cupy", "torch"):
-        with pytest.raises(ac.ArenaError, match="this arena is on the host"):
-            open_host().use(name)
+    with pytest.raises(ac.ArenaError, match="this arena is on the host"):
+        open_host().use("cupy")
     with shared_broker("cuda-fd").connect() as arena, pytest.raises(ac.ArenaError, match="cuda:0"):
         arena.use("numpy")
 

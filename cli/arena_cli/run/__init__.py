@@ -7,8 +7,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from arena_cli.run import program, summary
-from arena_cli.run.arenas import Arenas
+from arena_cli.run import growth, program, summary
+from arena_cli.run.arenas import HOST, Arenas
 from arena_cli.run.frameworks import Frameworks
 
 FOUND_A_BUG = 3
@@ -94,13 +94,15 @@ def main(arguments: Sequence[str]) -> int:
         poison=options.poison,
         debug=True if options.findings else options.debug,
     )
-    frameworks = Frameworks(arenas)
+    frameworks = Frameworks(arenas, os.environ, host_chosen=options.device == HOST)
     frameworks.hook_on_import()
     status = program.run(command, options.is_module)
     if os.getpid() != pid:  # a child of a bare fork() has run off the end of the program
         return status
 
     outcomes = arenas.conclude(frameworks.peak_before_reset)
+    for outcome in outcomes:
+        growth.set_aside_slow_growth(outcome)
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     program.print_last(summary.describe(outcomes, frameworks.notes()))
     if options.findings:

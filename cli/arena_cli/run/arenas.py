@@ -39,6 +39,7 @@ class Outcome:
     trace: Path | None = None
     stats: ac.Stats | None = None
     findings: list[ac.Finding] = field(default_factory=list)
+    slow_growth: list[ac.Finding] = field(default_factory=list)  # shown, but not findings
     errors: list[str] = field(default_factory=list)
 
 

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import wrapt
 
 import arena_client as ac
-from arena_cli.run.arenas import HOST, Arenas, NotServedError
+from arena_cli.run.arenas import HOST, Arenas
+from arena_cli.run.gpus import torch_has_gpu
 from arena_client import hooks
 
 _log = logging.getLogger("arena")
 
 
 class Frameworks:
-    def __init__(self, arenas: Arenas) -> None:
+    def __init__(self, arenas: Arenas, environ: Mapping[str, str], *, host_chosen: bool) -> None:
         self._arenas = arenas
+        self._environ = environ
+        self._host_chosen = host_chosen
         self._imported = False
         self._notes: dict[str, str] = {}
         self._torch: hooks.torch.Delegate | None = None
@@ -37,15 +41,22 @@ class Frameworks:
 
     def _hook_numpy(self, numpy: Any) -> None:
         self._imported = True
-        if self._arenas.forked:  # workers are many, and use NumPy's own allocator in any case
+        self._hook_on_host("NumPy", hooks.numpy.install)
+
+    def _hook_on_host(self, framework: str, install: Callable[[ac.Arena], None]) -> None:
+        if self._arenas.forked:  # workers are many, and use the framework's allocator in any case
             return
         try:
-            self._arenas.require_served(on_gpu=False)
-            hooks.numpy.install(self._arenas.get(HOST))
-        except NotServedError as reason:
-            self._not_hooked("NumPy", reason)
+            install(self._host_arena())
+        except ac.ArenaError as reason:
+            self._not_hooked(framework, reason)
+
+    def _host_arena(self) -> ac.Arena:
+        self._arenas.require_served(on_gpu=False)
+        try:
+            return self._arenas.get(HOST)
         except (ac.ArenaError, OSError, ValueError) as error:
-            # As an Exception it could pass for a missing NumPy, and be ignored.
+            # As an Exception it could pass for a missing framework, and be ignored.
             raise SystemExit(f"arena-broker run: {error}") from error
 
     def _hook_cupy(self, cupy: Any) -> None:
@@ -63,12 +74,30 @@ class Frameworks:
         # torch.compile would otherwise trace into the arena.
         untraced = getattr(torch, "_disable_dynamo", lambda function: function)
         register_optimizer_step_post_hook(untraced(lambda *_: self._end_step()))
+        if self._host_chosen or not torch_has_gpu(torch, self._environ):
+            self._hook_torch_on_host()
+            return
         try:
-            self._arenas.require_served(on_gpu=True)
-            self._torch = hooks.torch.install()
-            self._torch.find = self._finder("PyTorch")
+            self._hook_torch_on_gpus(self._finder("PyTorch"))
         except ac.ArenaError as reason:
             self._not_hooked("PyTorch", reason)
+
+    def _hook_torch_on_gpus(self, find: Callable[[int], ac.Arena]) -> None:
+        self._arenas.require_served(on_gpu=True)
+        self._torch = hooks.torch.install()
+        self._torch.find = find
+
+    def _hook_torch_on_host(self) -> None:
+        self._hook_on_host("PyTorch", hooks.torch_cpu.install)
+
+        def find(gpu: int) -> ac.Arena:
+            for arena in self._arenas.open_now():  # a GPU job's CPU tensors are not served
+                hooks.torch_cpu.uninstall(arena)
+            return self._arenas.get(f"cuda:{gpu}")
+
+        # The program may still change CUDA_VISIBLE_DEVICES, and so come to have a GPU.
+        with contextlib.suppress(ac.ArenaError):
+            self._hook_torch_on_gpus(find)
 
     def _finder(self, framework: str) -> Callable[[int], ac.Arena]:
         self._notes[framework] = "allocated nothing on a GPU in this process"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from arena_cli.run.arenas import Outcome
 from arena_client import Finding
+from arena_core.findings import format_place
 from arena_core.sizes import format_size
 
 FINDINGS_FORMAT = "arena-broker-findings"
@@ -50,6 +51,9 @@ def _lines(outcome: Outcome, stepped: bool) -> Iterator[str]:
     yield f"{arena.device}, {where}: {', '.join(parts) or 'no figures'}"
     if arena.debug and stats and not stepped:
         yield "leaks were not looked for, since the program made no steps"
+    for each in outcome.slow_growth[:_MOST_SHOWN]:
+        text = f"CPU tensors accumulate, too slowly to count as a leak: {each.summary}"
+        yield "\n".join([text, *format_place("allocated", each.allocated)])
     if outcome.trace:
         yield f"the trace of {arena.device} is in {outcome.trace}"
     yield from outcome.errors

@@ -6,14 +6,13 @@ import contextlib
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from arena_client.hooks import cupy, growth, numpy, torch
-from arena_client.hooks.numpy import serves as serves_private_pages
+from arena_client.hooks import cupy, growth, numpy, torch, torch_cpu
 from arena_core.errors import ArenaError
 
 if TYPE_CHECKING:
     from arena_client.arena import Arena
 
-__all__ = ["cupy", "growth", "numpy", "serves_private_pages", "torch", "use"]
+__all__ = ["cupy", "growth", "numpy", "serves_private_pages", "torch", "torch_cpu", "use"]
 
 _HOOKS = {"numpy": numpy.use, "cupy": cupy.use, "torch": torch.use}
 
@@ -34,12 +33,18 @@ def use(arena: Arena, framework: str) -> contextlib.AbstractContextManager[None]
             f"NumPy needs host memory, and this arena is on {arena.device}; open another with "
             "device='host'"
         )
-    if framework != "numpy" and arena.device == "host":
+    if framework == "cupy" and arena.device == "host":
         raise ArenaError(
-            f"the {framework} hook replaces a CUDA allocator, and this arena is on the host; "
+            "the cupy hook replaces a CUDA allocator, and this arena is on the host; "
             "storage.numpy() and storage.torch() view host memory"
         )
-    return _Use(framework, _HOOKS[framework](arena))
+    on_cpu = framework == "torch" and arena.device == "host"
+    return _Use(framework, (torch_cpu.use if on_cpu else _HOOKS[framework])(arena))
+
+
+def serves_private_pages(arena: Arena) -> bool:
+    """Return whether the caller's NumPy arrays or CPU tensors go to this arena."""
+    return numpy.serves(arena) or torch_cpu.serves(arena)
 
 
 class _Use(contextlib.AbstractContextManager[None]):

@@ -1,5 +1,6 @@
 #include "hook.h"
 
+#include <cxxabi.h>
 #include <sys/syscall.h>
 
 namespace nb = nanobind;
@@ -13,7 +14,27 @@ const Allocator& leased(nb::handle arena) {
   return *allocator;
 }
 
-bool is_python_thread() { return python_is_running() && PyGILState_GetThisThreadState(); }
+bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
+
+// At shutdown, Python ends a daemon thread that waits for the GIL by unwinding its stack. Unwinding
+// through a framework's allocator would abort the process.
+template <class Body>
+auto sleeping_if_ended(Body body) {
+  try {
+    return body();
+  } catch (const abi::__forced_unwind&) {
+    for (;;) pause();
+  }
+}
+
+// PyTorch's own code aborts when it is unwound like that. Without a hook that is a rare race, but a
+// hook makes operators longer and waits for the GIL in them. So that thread sleeps too.
+void spare_ended_threads() {
+  static const std::terminate_handler previous = std::set_terminate([] {
+    while (!python_is_running() && !is_main_thread() && !std::current_exception()) pause();
+    previous();
+  });
+}
 
 // An exception from a signal handler, such as KeyboardInterrupt, cannot pass through a framework's
 // allocator. It is kept while the allocation goes on, and raised once Python is next in control.
@@ -28,8 +49,7 @@ class Interruption {
 
   ~Interruption() {
     if (!kept_) return;
-    const bool main_thread = syscall(SYS_gettid) == getpid();
-    if (main_thread && !Py_AddPendingCall(raise, kept_.ptr())) {
+    if (is_main_thread() && !Py_AddPendingCall(raise, kept_.ptr())) {
       kept_.release();
     } else {
       raise(kept_.release().ptr());
@@ -47,30 +67,34 @@ class Interruption {
   nb::object kept_;
 };
 
-bool is_arena_error(const nb::python_error& error) {
-  return error.matches(nb::module_::import_("arena_core.errors").attr("ArenaError"));
-}
-
 }  // namespace
 
 bool python_is_running() { return nb::is_alive() && Py_IsInitialized(); }
 
-Hook::Hook(nb::object arena, nb::object make_room, Space space)
-    : arena_(std::move(arena)), make_room_(std::move(make_room)), owner_(leased(arena_)),
-      space_(space), heap(*owner_.heap) {}
+bool is_python_thread() { return python_is_running() && PyGILState_GetThisThreadState(); }
 
-void Hook::locate(Request& request) const {
+Gil::Gil() : state_(sleeping_if_ended([] { return PyGILState_Ensure(); })) {}
+
+Hook::Hook(nb::object arena, nb::object make_room, Space space)
+    : arena_(std::move(arena)), make_room_(std::move(make_room)),
+      arena_error_(nb::module_::import_("arena_core.errors").attr("ArenaError")),
+      owner_(leased(arena_)), space_(space), heap(*owner_.heap) {
+  spare_ended_threads();
+}
+
+void Hook::locate(Request& request) {
   // A thread that runs no Python, such as PyTorch's for the backward pass, works for one that does.
   request.scope = kAnyScope;
   if (!is_python_thread() || !heap.usable()) return;
-  const nb::gil_scoped_acquire gil;
+  const Gil gil;
   request.site = owner_.site();
+  sites_seen_.insert(request.site);
   if (heap.reclaims_frameworks() && PyEval_GetGlobals()) request.scope = owner_.scope();
 }
 
 SiteId Hook::site() const noexcept {
   if (!is_python_thread() || !heap.usable()) return 0;
-  const nb::gil_scoped_acquire gil;
+  const Gil gil;
   return owner_.site();
 }
 
@@ -81,26 +105,42 @@ void Hook::attend() const {
   Interruption interruption;
   attending = true;
   try {
-    arena_.attr("_collect")();
+    sleeping_if_ended([&] { arena_.attr("_collect")(); });
   } catch (const nb::python_error& error) {
-    if (!is_arena_error(error)) interruption.keep(error);  // the step's end meets the others again
+    if (!error.matches(arena_error_)) interruption.keep(error);  // a step's end raises those again
   }
   attending = false;
 }
 
-u64 Hook::alloc_growing(u64 size, Stream stream) {
+void Hook::grow(u64 size, Stream stream) {
   if (size > kMaxBlockBytes) throw Refusal{std::to_string(size) + " bytes is too many", true};
-  if (!python_is_running()) throw Refusal{"an arena cannot grow while Python is shutting down"};
+  // __del__ methods run during shutdown, on a thread that can still call Python. It cannot grow if
+  // a daemon thread was stopped in the middle of growing, since that one holds the locks.
+  static std::atomic<int> under_way{0};
+  const bool last_thread = nb::is_alive() && is_main_thread() && PyGILState_GetThisThreadState();
+  if (!python_is_running() && (!last_thread || under_way)) {
+    throw Refusal{"an arena cannot grow while Python is shutting down"};
+  }
   const InPython in_python;
+  struct UnderWay {
+    UnderWay() { ++under_way; }
+    ~UnderWay() { --under_way; }
+  } const counted;
   Interruption interruption;
   for (;;) {
     try {
-      make_room_(size, stream);
+      return sleeping_if_ended([&] { make_room_(size, stream); });
     } catch (const nb::python_error& error) {
-      if (is_arena_error(error) || !interruption.keep(error)) {
+      if (error.matches(arena_error_) || !python_is_running() || !interruption.keep(error)) {
         throw Refusal{nb::str(error.value()).c_str(), error.matches(PyExc_MemoryError)};
       }
     }
+  }
+}
+
+u64 Hook::alloc_growing(u64 size, Stream stream) {
+  for (;;) {
+    grow(size, stream);
     if (const u64 address = try_alloc(size, stream)) return address;  // or another thread was first
   }
 }

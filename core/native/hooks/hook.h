@@ -6,6 +6,8 @@
 
 #include <optional>
 #include <string>
+#include <unordered_set>
+#include <vector>
 
 #include "python/objects.h"
 
@@ -20,9 +22,23 @@ struct Refusal {
 // False once the interpreter is shutting down, when taking the GIL would end the thread.
 bool python_is_running();
 
+// False for a thread that a framework started for itself, and once Python is shutting down.
+bool is_python_thread();
+
+// Holds the GIL. A daemon thread that Python would end here sleeps until the process ends instead.
+class Gil {
+ public:
+  Gil();
+  Gil(const Gil&) = delete;
+  ~Gil() { PyGILState_Release(state_); }
+
+ private:
+  const PyGILState_STATE state_;
+};
+
 // Holds the GIL, and keeps an exception that is on its way up out of the way.
 struct InPython {
-  nanobind::gil_scoped_acquire gil;
+  Gil gil;
   nanobind::error_scope pending;
 };
 
@@ -44,6 +60,14 @@ class Hook {
     return placed.address;
   }
 
+  // The same for a thread that must not take the GIL. Its block has no call site.
+  u64 try_alloc_no_gil(u64 size, Stream stream) {
+    return heap.alloc({size, stream, kAnyScope, 0, kFramework | kByAddress, space_}).address;
+  }
+
+  // Makes room for a block, which another thread may then take first. Throws Refusal.
+  void grow(u64 size, Stream stream);
+
   // Grows until the block fits. Throws Refusal.
   u64 alloc_growing(u64 size, Stream stream);
 
@@ -57,17 +81,23 @@ class Hook {
 
   bool serves(nanobind::handle arena) const { return arena_.is(arena); }
 
+  // The call sites that have allocated through this hook, and the unknown one. Needs the GIL.
+  std::vector<SiteId> sites_seen() const { return {sites_seen_.begin(), sites_seen_.end()}; }
+
  private:
-  void locate(Request& request) const;
+  void locate(Request& request);
   SiteId site() const noexcept;
   void attend() const;
 
-  const nanobind::object arena_, make_room_;
+  const nanobind::object arena_, make_room_, arena_error_;
   const Allocator& owner_;
   const Space space_;
+  std::unordered_set<SiteId> sites_seen_ = {SiteId{0}};
 
  public:
   SharedHeap& heap;
 };
+
+void bind_torch_cpu_hook(nanobind::module_& module);
 
 }  // namespace arena

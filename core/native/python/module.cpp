@@ -4,6 +4,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "hooks/hook.h"
 #include "objects.h"
 
 namespace nb = nanobind;
@@ -71,6 +72,7 @@ NB_MODULE(_native, module) {
   bind_host(module);
   bind_numpy_hook(module);
   bind_torch_hook(module);
+  bind_torch_cpu_hook(module);
   module.def("dlpack_source", dlpack_source);
   nb::class_<Sites>(module, "Sites")
       .def(nb::init<std::vector<std::string>, std::vector<std::string>>())
