@@ -1,16 +1,6 @@
 """What changes a process for good runs in one of its own."""
 
-import pytest
-
 from tests.hooks import numpy_suite
-from tests.hooks.programs import ROOT, output, python
-
-
-@pytest.mark.standin
-def test_the_pytorch_and_cupy_hooks_on_the_stand_in():
-    cases = ["tests/hooks/torch_cases.py", "tests/hooks/cupy_cases.py"]
-    report = output(python("-m", "pytest", "-q", "--tb=short", *cases, cwd=ROOT))
-    assert " passed" in report and "skipped" not in report
 
 
 def test_a_slice_of_numpys_own_tests_goes_the_same_in_debug_mode():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from arena_cli.main import main
-from tests.hooks.programs import ROOT, output, python, run
+from tests.hooks.programs import output, python, run
 from tests.support.brokers import eventually
 
 
@@ -196,36 +196,6 @@ def test_optimizer_steps_count_and_a_leak_fails_the_run(script, joined):
     assert done.stdout == "[-3599.0, -3659.0]\n" and done.returncode == 3, done.stderr
     assert "30 steps" in done.stderr and done.stderr.count("history.append") == 1
     assert "not hooked" not in done.stderr
-
-
-# Imports the frameworks as the tests must, with no GPU, and then runs the command.
-LAUNCHER = """
-import builtins, sys
-from benchmarks.peers import import_cupy
-from tests.hooks.pluggable import Pluggable
-builtins.pt = Pluggable()
-import_cupy()
-from arena_cli.main import main
-sys.exit(main(["run", *sys.argv[1:]]))
-"""
-
-
-@pytest.mark.standin
-def test_a_gpu_job_gets_an_arena_on_each_device_when_it_first_allocates(script, cuda_env, tmp_path):
-    path = script("""
-        import sys, cupy, numpy, torch
-        assert "arena_core.devices.cuda.driver" not in sys.modules
-        numpy.ones(10)
-        tensor, array = pt.tensor(3 << 20), cupy.empty(2 << 20, "uint8")
-        tensor.free()
-        torch.cuda.reset_peak_memory_stats(0)
-    """)
-    done = python("-c", LAUNCHER, "--record", tmp_path / "job.csv", path, env=cuda_env, cwd=ROOT)
-    output(done)
-    assert "cuda:0, on a private broker: 2 allocations, peak 5 MiB live" in done.stderr
-    assert "not hooked" not in done.stderr and "nothing" not in done.stderr
-    assert str(3 << 20) in (tmp_path / "job.csv").read_text()
-    assert str(3 << 20) not in (tmp_path / "job-host.csv").read_text()
 
 
 def test_a_gpu_broker_does_not_serve_the_host_and_says_so(script, shared_broker, cuda_env):

@@ -3,6 +3,7 @@
 A request is a line of JSON. The answer is two lines: the child's pid, then its exit status.
 """
 
+import ctypes
 import faulthandler
 import gc
 import importlib
@@ -10,7 +11,10 @@ import json
 import os
 import resource
 import runpy
+import signal
 import sys
+
+_PR_SET_PDEATHSIG = 1
 
 
 def fork_for_each_request():
@@ -26,6 +30,7 @@ def fork_for_each_request():
 def become(request):
     """Do what ``python COMMAND...`` would."""
     os.setsid()
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # end with the server
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ.update(request["env"], PYTHONFAULTHANDLER="1")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -33,6 +33,9 @@ from pathlib import Path
 from typing import Any
 from unittest import SkipTest
 
+from arena_proto import addresses
+from tests.support.brokers import Broker
+
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
 
@@ -126,6 +129,11 @@ class Runner:
         self._gpus = gpus
         self._servers: dict[tuple[str, ...], _Server] = {}
         self._env = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        # NumPy's arena goes on this broker, which saves starting one for each case.
+        self._host = Broker()
+        findable = addresses.socket_in(self._host.directory, "host")
+        findable.symlink_to(self._host.socket)
+        addresses.link_path(findable).symlink_to(addresses.link_path(self._host.socket))
 
     def __call__(
         self,
@@ -148,7 +156,7 @@ class Runner:
             arguments: JSON for the function, or strings for the script.
             flags: More options for ``arena-broker run``.
             env: More environment variables.
-            fresh: Start a new interpreter, for a case that depends on what happens at import.
+            fresh: Start a new interpreter with no broker at hand, for a case about start-up.
             check: Whether to call ``Outcome.check``.
             knobs: Those of ``tests.standin.environment``. The default is one GPU of 4 GiB. On real
                 GPUs, ``devices`` is the least that the case needs, and other knobs skip the case.
@@ -161,9 +169,12 @@ class Runner:
                 program = [str(HERE / "call.py"), *call]
             else:
                 program = [str(HERE / case), *map(str, arguments)]
+            settings = {"CASE_MODE": mode, **self._settings(folder, knobs)}
+            if not fresh:
+                settings["ARENA_BROKER_DIR"] = str(self._host.directory)
             request = {
                 "command": [*LAUNCHERS[mode], *map(str, flags), *program],
-                "env": {"CASE_MODE": mode, **self._settings(folder, knobs), **(env or {})},
+                "env": {**settings, **(env or {})},
                 "folder": scratch,
                 "fresh": fresh,
             }
@@ -207,3 +218,4 @@ class Runner:
     def close(self) -> None:
         for server in self._servers.values():
             server.close()
+        self._host.close()

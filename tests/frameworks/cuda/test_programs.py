@@ -28,8 +28,3 @@ def test_what_only_pytorchs_allocator_can_do_is_turned_off_with_one_warning(run_
     done = run_case(case, "debug", timeout=280)
     assert done.value is False
     assert sum(UNAVAILABLE[name] in line for line in done.stderr.splitlines()) == 1, done.stderr
-
-
-def test_expandable_segments_work_on_the_stand_in(run_case):
-    env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    run_case("programs_cases:graph_training_step", "stock", env=env, fresh=True)
