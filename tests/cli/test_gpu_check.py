@@ -1,9 +1,13 @@
+import copy
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.gpu_check import CHECKS, Check, run_checks
 
 ROOT = Path(__file__).parents[2]
 
@@ -37,3 +41,37 @@ def test_a_skip_counts_as_a_failure(tmp_path, body, problem):
     command = [sys.executable, "-c", program, tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] == problem
+
+
+def test_a_hang_or_a_crash_loses_no_other_result(tmp_path):
+    bodies = {"hangs": "time.sleep(600)", "crashes": "os._exit(9)", "passes": "pass"}
+    for name, body in bodies.items():
+        (tmp_path / f"test_{name}.py").write_text(
+            "import os, time, pytest\n"
+            "pytestmark = pytest.mark.gpu\n"
+            "def test_first(): pass\n"
+            f"def test_second(): {body}\n"
+        )
+    (tmp_path / "conftest.py").write_text(
+        "def pytest_addoption(parser): parser.addoption('--gpu', action='store_true')"
+    )
+    checks = [
+        Check(name, str(tmp_path / f"test_{name}.py"), seconds=10 if name == "hangs" else 100)
+        for name in bodies
+    ]
+    checks.append(Check("pair", "nowhere", gpus=2))
+    gpu, recorded = {"stand_in": False, "handles": ["fd"], "count": 1}, []
+    run_checks(checks, gpu, lambda outcome: recorded.append(copy.deepcopy(outcome)))
+
+    assert [len(outcome["checks"]) for outcome in recorded] == [0, 1, 2, 3, 4]
+    assert all(outcome["problem"] for outcome in recorded)
+    hangs, crashes, passes, pair = recorded[-1]["checks"].values()
+    assert hangs["problem"].startswith("stopped after 10 seconds")
+    assert re.fullmatch("pytest exited with 9 during .*test_second", crashes["problem"])
+    assert (crashes["passed"], passes["passed"], passes["problem"]) == (1, 2, None)
+    assert pair == {"problem": None, "not_run": "it needs 2 GPUs"}
+
+
+def test_every_check_names_tests_that_exist():
+    paths = [ROOT / "tests" / path for check in CHECKS for path in check.paths.split()]
+    assert [path for path in paths if not path.exists()] == []
