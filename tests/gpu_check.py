@@ -157,19 +157,11 @@ def run_checks(checks, gpu, record):
     """Run the checks, and call ``record`` with the outcome so far before each and at the end."""
     options = [] if gpu["stand_in"] else ["--gpu"]
     without = [f"cuda-{kind}" for kind in ("fd", "ipc") if kind not in gpu["handles"]]
-    results = {}
+    results, tests = {}, {"failed": {}, "skipped": {}, "not_applicable": {}}
 
     def outcome(problem):
-        each = results.values()
-        return {
-            "problem": problem,
-            "gpu": gpu,
-            "passed": sum(result.get("passed", 0) for result in each),
-            "failed": {
-                test: why for result in each for test, why in result.get("failed", {}).items()
-            },
-            "checks": results,
-        }
+        passed = sum(result.get("passed", 0) for result in results.values())
+        return {"problem": problem, "gpu": gpu, "checks": results, "passed": passed, **tests}
 
     for check in checks:
         record(outcome(f"the run ended before {check.name} had finished"))
@@ -177,7 +169,9 @@ def run_checks(checks, gpu, record):
         if check.gpus > gpu["count"]:
             results[check.name] = {"problem": None, "not_run": f"it needs {check.gpus} GPUs"}
         else:
-            results[check.name] = run_check(check, options, without)
+            results[check.name] = result = run_check(check, options, without)
+            for kind, reasons in tests.items():
+                reasons.update(result.pop(kind, {}))
     problems = [f"{name}: {each['problem']}" for name, each in results.items() if each["problem"]]
     record(outcome("; ".join([STAND_IN] * gpu["stand_in"] + problems) or None))
 

@@ -24,7 +24,7 @@ def _digest(tensors):
 
 def _train(model, batches):
     optimizer = torch.optim.AdamW(model.parameters())
-    return [step(model, optimizer, batch).detach() for batch in batches]
+    return sum(step(model, optimizer, batch).detach() for batch in batches)
 
 
 def _batches(*shape, count=8):
@@ -50,14 +50,14 @@ def transformer_encoder():
     layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
     model = nn.Sequential(nn.TransformerEncoder(layer, 2), nn.Linear(64, 3)).cuda()
     batches = (torch.randn(4, length, 64).cuda() for length in (16, 50, 7, 128, 33, 64))
-    return _digest([*_train(model, batches), *model.parameters()])
+    return _digest([_train(model, batches), *model.parameters()])
 
 
 def convolutions():
     _start()
     layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 8, 3)
     model = nn.Sequential(*layers).cuda()
-    return _digest([*_train(model, _batches(4, 3, 32, 32)), *model.state_dict().values()])
+    return _digest([_train(model, _batches(4, 3, 32, 32)), *model.state_dict().values()])
 
 
 def dropout_in_a_graph():
@@ -87,7 +87,7 @@ def prefetching():
             batch.record_stream(torch.cuda.current_stream())
             yield batch
 
-    return _digest([*_train(model, batches()), *model.parameters()])
+    return _digest([_train(model, batches()), *model.parameters()])
 
 
 def fsdp2():
@@ -103,8 +103,8 @@ def fsdp2():
     model = net()
     for module in (model[0], model[3], model):
         fully_shard(module)
-    losses = _train(model, _batches(64, 256))
-    digest = _digest([*losses, *(each.to_local() for each in model.parameters())])
+    loss = _train(model, _batches(64, 256))
+    digest = _digest([loss, *(each.to_local() for each in model.parameters())])
     distributed.destroy_process_group()
     return digest
 
