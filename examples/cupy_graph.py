@@ -34,7 +34,7 @@ def main() -> None:
             weights[...] -= 0.1 / len(y) * (x * error[:, None]).sum(axis=0)
             return (error * error).sum() / len(y)
 
-        step()  # compiles the kernels, and shows the allocator what a step needs
+        step()  # compiles the kernels
         training.begin_capture()
         loss = step()
         graph = training.end_capture()

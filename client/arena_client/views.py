@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 from arena_core import _native
+from arena_core.devices.cuda.owners import current_streams
 from arena_core.errors import ArenaError
 
 if TYPE_CHECKING:
@@ -38,10 +38,21 @@ def _hold(storage: Storage) -> _native.View:
 
 def use_on(storage: Storage, stream: object) -> None:
     """Add one of a block's streams, and make it follow what the others have queued."""
+    handle = storage._owner._streams.note(stream)
+    _join(storage, handle, recorded=handle)
+
+
+def _lend_to(storage: Storage, stream: object) -> None:
+    """Like ``use_on``, for a consumer's stream, which may be destroyed before the block is."""
+    streams = storage._owner._streams
+    _join(storage, streams.note(stream), recorded=streams.lasting(stream))
+
+
+def _join(storage: Storage, handle: int, recorded: int) -> None:
     owner = storage._owner
-    handle, earlier = owner._streams.note(stream), owner._engine.streams_of(storage._id)
-    owner._engine.record_stream(storage._id, handle)
-    owner._device.order([handle], after=earlier)
+    earlier = owner._engine.streams_of(storage._id)
+    owner._engine.record_stream(storage._id, recorded)
+    owner._access.order([handle], after=earlier)
 
 
 def as_numpy(storage: Storage) -> np.ndarray[Any, Any]:
@@ -61,7 +72,7 @@ def as_cupy(storage: Storage) -> Any:
         raise ArenaError("CuPy cannot view host memory; use numpy() or torch()")
     import cupy
 
-    use_on(storage, cupy.cuda.get_current_stream(ordinal))
+    _lend_to(storage, cupy.cuda.get_current_stream(ordinal))
     memory = cupy.cuda.UnownedMemory(storage._address, storage.nbytes, view, ordinal)
     return cupy.ndarray(storage.shape, storage.dtype, cupy.cuda.MemoryPointer(memory, 0))
 
@@ -76,7 +87,7 @@ def as_torch(storage: Storage) -> Any:
     if ordinal is not None:
         if not torch.backends.cuda.is_built():
             raise ArenaError("this build of PyTorch has no CUDA, so it cannot view GPU memory")
-        use_on(storage, torch.cuda.current_stream(ordinal))
+        _lend_to(storage, torch.cuda.current_stream(ordinal))
     # Not every release of PyTorch knows DLPack's fp8 codes, so those travel as bytes.
     as_bytes = storage.dtype.name.startswith("float8")
     code = _UNSIGNED if as_bytes else _dlpack_code(storage.dtype)
@@ -131,7 +142,7 @@ def as_dlpack(
     elif stream == 0:
         raise ValueError("DLPack does not allow stream 0; the legacy default stream is 1")
     elif stream != _NO_ORDERING:
-        use_on(storage, _LEGACY_STREAM if stream is None else stream)
+        _lend_to(storage, _LEGACY_STREAM if stream is None else stream)
     return source.__dlpack__(max_version=max_version)
 
 
@@ -142,12 +153,10 @@ def cuda_array_interface(storage: Storage) -> dict[str, Any]:
     # The consumer holds the storage itself, and never says when it is done. Nor does it name its
     # stream, so those that it is likely to use are recorded.
     storage._mark_exported()
-    if cupy := sys.modules.get("cupy"):
-        use_on(storage, cupy.cuda.get_current_stream(ordinal))
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        use_on(storage, torch.cuda.current_stream(ordinal))
+    for stream in current_streams(ordinal):
+        _lend_to(storage, stream)
     streams = owner._engine.streams_of(storage._id)
-    owner._device.order(streams[:1], after=streams)
+    owner._access.order(streams[:1], after=streams)
     return {
         "version": 3,
         "shape": storage.shape,

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from arena_core.devices.base import Device
+from arena_core.devices.base import EVERY_STREAM, Device
 from arena_core.errors import CaptureError, UseAfterFreeError
 from arena_core.records import BlockInfo
 from arena_core.streams import StreamTable
@@ -84,6 +84,12 @@ class Access:
                 if target.nbytes and to != address:
                     self._device.copy(to, address, target.nbytes, stream)
 
+    def order(self, waiters: Sequence[int], after: Sequence[int]) -> None:
+        """Make CUDA streams follow others, as far as that breaks no capture."""
+        if EVERY_STREAM in after and self._blocks.capturing(EVERY_STREAM):
+            after = [stream for stream in after if stream != EVERY_STREAM]
+        self._device.order(waiters, after)
+
     @contextlib.contextmanager
     def held(self, extent: Extent) -> Iterator[int]:
         """Give an extent's address, and keep it mapped whatever other threads do meanwhile."""
@@ -141,9 +147,9 @@ class Access:
             return
         self._streams(blocks)  # raises if a hook has reclaimed one
         stream = next(filter(self._device.capturing, streams), streams[0])
-        self._device.order([stream], after=streams)
+        self.order([stream], after=streams)
         yield stream
-        self._device.order(streams, after=[stream])
+        self.order(streams, after=[stream])
 
 
 def refuse_overlap(target: int, source: int, nbytes: int) -> None:

@@ -11,8 +11,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+from arena_core._native import FRAMEWORK
 from arena_core.access import Access
-from arena_core.devices.base import Device
+from arena_core.devices.base import EVERY_STREAM, Device
 from arena_core.errors import ArenaError, CaptureError, OutOfMemoryError
 from arena_core.policy import Policy
 from arena_core.records import BlockInfo, Corruption
@@ -76,6 +77,11 @@ class Engine:
         collect_garbage: bool = True,
     ) -> tuple[int, int]:
         """Allocate, growing if need be, and return the block's id and address."""
+        if flags & FRAMEWORK and self.device.ordinal is not None:
+            self.add_framework_stream(stream)
+            if (placed := self.heap.alloc(size, stream, scope, site, flags, private))[0]:
+                return placed
+            self.supply.grow_head(size, stream)
         attempts = self._attempts(size, stream, private, collect_garbage)
         while not (placed := self.heap.alloc(size, stream, scope, site, flags, private))[0]:
             next(attempts)
@@ -83,9 +89,17 @@ class Engine:
 
     def make_room(self, size: int, stream: int, private: bool, collect_garbage: bool) -> None:
         """Grow until a block fits, for a native caller that then tries again."""
+        if self.device.ordinal is not None:
+            if self.add_framework_stream(stream):
+                return
+            self.supply.grow_head(size, stream)
         attempts = self._attempts(size, stream, private, collect_garbage)
         while not self.heap.prepare(size, stream, private):
             next(attempts)
+
+    def add_framework_stream(self, stream: int) -> bool:
+        """Let a framework allocate on a CUDA stream. False if it could already."""
+        return self.heap.add_framework_stream(stream, self.access.streams.lasting(stream) == stream)
 
     def reserve(self, size: int, *, private: bool = False, collect_garbage: bool = True) -> None:
         """Grow until a block fits, and keep that room from being asked back."""
@@ -105,21 +119,22 @@ class Engine:
         self, size: int, stream: int, private: bool, collect_garbage: bool
     ) -> Iterator[None]:
         """Do one more thing to make room at each step, and raise when there is none left."""
-        remedies: list[Callable[[], object]] = [self.heap.empty_quarantine, self._await_streams]
-        if collect_garbage:
-            remedies += [gc.collect, self.heap.empty_quarantine]
-        remedies.append(lambda: self.supply.trim(spare_reserved=True))
-        # Other clients are asked only once the quarantine is spent, and then once more at the end.
-        patient = not self.policy.debug
+        remedies: list[Callable[[], object]] = [self.heap.empty_quarantine]
+        if not self.heap.capturing(EVERY_STREAM):  # a wait, or a finalizer, could break the capture
+            if self.heap.drain_helps(stream):
+                remedies[:0] = [self.supply.drain]
+            remedies.append(self._await_streams)
+            if collect_garbage:
+                remedies += [gc.collect, self.supply.drain, self.heap.empty_quarantine]
+            remedies.append(lambda: self.supply.trim(spare_reserved=True))
+        # Other clients are asked only once the quarantine and other streams' free memory are
+        # spent, and then once more at the end.
+        patient = not (self.policy.debug or self.heap.drain_helps(stream))
         while True:
             if not self.heap.usable:
                 raise ArenaError("the arena is closed")
             try:
                 self.supply.grow(size, stream, private, wait=patient)
-            except CaptureError:
-                if not self.heap.counters()["quarantined_bytes"]:
-                    raise
-                self.heap.empty_quarantine()
             except OutOfMemoryError as refusal:
                 hopeless = self.heap.footprint(size) > self._source.limit
                 if hopeless or not (remedies or self._give_up_reserved(size, refusal)):
@@ -168,6 +183,7 @@ class Engine:
             raise ArenaError("check() needs debug mode: connect with debug=True")
         if self.heap.capturing(self.stream.handle):
             raise CaptureError("memory cannot be checked during a capture")
+        self.supply.drain()
         self.device.synchronize(None)
         self.heap.check_all(site)
 

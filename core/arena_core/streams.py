@@ -11,25 +11,30 @@ class StreamTable:
     def __init__(self, device: Device, in_use: Callable[[], Iterable[int]]) -> None:
         self._device = device
         self._in_use = in_use
-        # Two generations, so that a stream is never let go between being noted and being used.
+        # Each handle's owner, or None. Two generations, so that a stream is never let go between
+        # being noted and being used.
         self._recent: dict[int, object] = {}
         self._older: dict[int, object] = {}
 
     def note(self, stream: object, *, allocating: bool = False) -> int:
         """Return the stream's handle."""
         handle = self._device.handle_of(stream, allocating=allocating)
-        if handle not in self._recent:
+        if self._recent.get(handle) is None:
+            owner = self._older.get(handle) or self._device.owner_of(stream, handle)
             if len(self._recent) >= 64:
                 self._prune()
-            self._recent[handle] = stream
-        elif isinstance(self._recent[handle], int):
-            self._recent[handle] = stream
+            self._recent[handle] = owner
         return handle
 
+    def lasting(self, stream: object) -> int:
+        """Return the stream's handle if it is kept alive, or else one that follows its work."""
+        handle = self.note(stream)
+        kept = self._recent.get(handle) or self._older.get(handle)
+        return handle if kept else self._device.stand_in_for(handle)
+
     def kept_alive(self) -> list[int]:
-        """Return the handles that came with an object. A bare one may be destroyed by now."""
-        noted = self._older | self._recent
-        return [handle for handle, each in noted.items() if not isinstance(each, int)]
+        """Return the handles that have an owner here. Any other may be destroyed by now."""
+        return [handle for handle, owner in (self._older | self._recent).items() if owner]
 
     def _prune(self) -> None:
         used = set(self._in_use())

@@ -9,11 +9,12 @@ from typing import Protocol
 
 from arena_core._native import Heap
 from arena_core.address_space import AddressSpace, Mapping, Region
-from arena_core.devices.base import Device, Segment
-from arena_core.errors import ArenaError, CaptureError, DeviceError
+from arena_core.devices.base import EVERY_STREAM, Device, Segment
+from arena_core.errors import ArenaError, DeviceError, OutOfMemoryError
 from arena_core.sizes import GIB, MIB, round_up
 
 _STEP = 2 * MIB
+_HEAD = 32 * MIB
 _EVERYTHING = 1 << 62
 
 
@@ -67,16 +68,28 @@ class Supply:
     def grow(self, size: int, stream: int, private: bool, wait: bool) -> None:
         """Add a segment that makes room for a block, unless there is room already."""
         with self._growing:
+            if self._heap.drain_due():
+                self.drain()
             if self._heap.prepare(size, stream, private):
                 return
-            if self._heap.capturing(stream):
-                raise CaptureError(
-                    f"no room for {size} bytes, and an arena cannot grow during a capture; "
-                    "call reserve() before it"
-                )
             least, wanted = self._plan(self._heap.footprint(size), stream, private)
             with self._source.lease(least, wanted, private=private, wait=wait) as segment:
                 self._add(segment, stream)
+
+    def grow_head(self, size: int, stream: int) -> None:
+        """Lease the start of a large block's room as a segment of its own, if that is easy.
+
+        Once the block is freed, small ones are placed at its start. They then keep this segment
+        from a trim, and not the whole.
+        """
+        if size < 8 * _HEAD or not self._source.merges:
+            return
+        with self._growing, contextlib.suppress(OutOfMemoryError):
+            if self._heap.prepare(size, stream, False):
+                return
+            if _HEAD < self._plan(size, stream, False)[0] <= self._source.limit:
+                with self._source.lease(_HEAD, _HEAD, private=False, wait=False) as segment:
+                    self._add(segment, stream)
 
     def _plan(self, need: int, stream: int, private: bool) -> tuple[int, int]:
         with self._mapping:
@@ -112,11 +125,26 @@ class Supply:
                     region = self.space.new_region(round_up(size, GIB))
                     self._regions[segment.private] = region
                 mapping = self.space.map(segment, region, region.top)
-            try:
-                self._heap.add_range(mapping.span, stream, mapping.private, not alone)
-            except CaptureError:
-                self.space.unmap(mapping)
-                raise
+            self._heap.add_range(mapping.span, stream, mapping.private, not alone)
+
+    def drain(self) -> None:
+        """Wait for the device, so that any stream may have the memory that frameworks freed."""
+        with self._mapping:
+            self._heap.drain()
+
+    def wait_for_device(self) -> bool:
+        """Wait for every stream. False if a capture forbids that."""
+        with self._mapping:
+            if allowed := not self._heap.capturing(EVERY_STREAM):
+                self._device.synchronize(None, check=False)
+            return allowed
+
+    def expect_capture(self, capture: int, stream: int) -> None:
+        """Say that a capture is about to begin, once no thread is waiting for the device."""
+        with self._mapping:
+            if not self._heap.capturing(stream):
+                self._heap.drain()
+            self._heap.expect_capture(capture, stream)
 
     def protect(self, size: int, stream: int, private: bool) -> bool:
         """Keep room for a block from being asked back. False if there is no such room."""
@@ -134,6 +162,7 @@ class Supply:
         with self._change() as interrupts:
             if interrupts:
                 return 0
+            self._heap.drain()
             spared = self._protected if spare_reserved else set()
             for private in (False, True):
                 mappings = {

@@ -28,6 +28,7 @@ enum BlockFlag : u16 {
   kGuarded = 1 << 8,      // it lies between guards that held poison at its birth
   kRemnant = 1 << 9,      // not a block: the start of one, kept for a late free
   kDetailed = 1 << 10,    // its Detail was written
+  kStreamOwned = 1 << 11, // a framework's on CUDA: once freed, it still belongs to its stream
 };
 
 struct ScopeLabel {

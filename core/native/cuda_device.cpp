@@ -9,10 +9,14 @@ namespace {
 // From cuda.h.
 constexpr int kInvalidContext = 201, kNotReady = 600, kCaptureImplicit = 906;
 constexpr int kCaptureModeRelaxed = 2;
-constexpr Stream kLegacyStream = 1;
+constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2, kEventWaitExternal = 1;
 
 constexpr unsigned kMaxGrid = 1 << 16;
+constexpr u64 kBlockAlignment = 512;  // as PyTorch's allocator and CuPy's pool give
+
+// With this bit set, a stream is the default stream of the context in its other bits.
+constexpr Stream kDefaultOf = u64{1} << 63;
 
 }  // namespace
 
@@ -20,10 +24,11 @@ constexpr unsigned kMaxGrid = 1 << 16;
 // that has no context, or in the middle of another library's capture.
 class CudaDevice::Bound {
  public:
-  explicit Bound(const CudaDevice& device) : device_(device) {
+  explicit Bound(const CudaDevice& device) : Bound(device, device.setup_.context) {}
+  Bound(const CudaDevice& device, u64 context) : device_(device) {
     u64 current = 0;
     device.cuCtxGetCurrent(&current);
-    pushed_ = current != device.setup_.context && !device.cuCtxPushCurrent(device.setup_.context);
+    pushed_ = current != context && !device.cuCtxPushCurrent(context);
     device.cuThreadExchangeStreamCaptureMode(&mode_);
   }
   ~Bound() {
@@ -39,7 +44,7 @@ class CudaDevice::Bound {
 };
 
 CudaDevice::CudaDevice(const std::function<u64(const char*)>& resolve, const CudaSetup& setup)
-    : Device(true), setup_(setup) {
+    : Device(true, kBlockAlignment), setup_(setup) {
 #define ARENA_RESOLVE(name, ...) name = reinterpret_cast<decltype(name)>(resolve(#name));
   ARENA_CUDA_CALLS(ARENA_RESOLVE)
 #undef ARENA_RESOLVE
@@ -120,13 +125,14 @@ void CudaDevice::fill_without_kernel(Span span, Stream stream) {
 }
 
 u64 CudaDevice::capture_of(Stream stream) {
+  if (stream & kDefaultOf) return 0;  // it cannot capture
   int capturing = 0;
   u64 id = 0;
   const auto ask = [&] {
     return cuStreamGetCaptureInfo(stream, &capturing, &id, nullptr, nullptr, nullptr);
   };
   u64 current = setup_.context;
-  if (stream == kLegacyStream) cuCtxGetCurrent(&current);  // that handle means the current one's
+  if (stream == kDefaultStream) cuCtxGetCurrent(&current);  // that handle means the current one's
   int status = current == setup_.context ? ask() : kInvalidContext;
   if (status == kInvalidContext) {
     const Bound bound(*this);
@@ -139,17 +145,53 @@ u64 CudaDevice::capture_of(Stream stream) {
   return id ? id : ~u64{0};
 }
 
+bool CudaDevice::follows(Stream stream, Stream other) {
+  const Bound bound(*this);
+  if (stream == kDefaultStream || other == kDefaultStream) {
+    unsigned flags = kStreamNonBlocking;
+    cuStreamGetFlags(stream == kDefaultStream ? other : stream, &flags);
+    if (!(flags & kStreamNonBlocking)) return true;  // CUDA orders such a pair by itself
+  }
+  const int status = cuStreamQuery(other);
+  return status != kNotReady && succeeded(status);
+}
+
+std::vector<Stream> CudaDevice::peer_default_streams() {
+  if (int count = 0; primary_contexts_.empty() && succeeded(cuDeviceGetCount(&count))) {
+    primary_contexts_.resize(count);
+  }
+  std::vector<Stream> streams;
+  for (size_t ordinal = 0; ordinal < primary_contexts_.size(); ++ordinal) {
+    u64& context = primary_contexts_[ordinal];
+    int gpu = 0, active = 0;
+    unsigned flags = 0;
+    if (!context && !cuDeviceGet(&gpu, static_cast<int>(ordinal)) &&
+        !cuDevicePrimaryCtxGetState(gpu, &flags, &active) && active) {
+      cuDevicePrimaryCtxRetain(&context, gpu);
+    }
+    if (context && context != setup_.context) streams.push_back(kDefaultOf | context);
+  }
+  return streams;
+}
+
+// An event can be recorded only in its own context, and the stream may be another GPU's.
 Fence CudaDevice::mark(Stream stream) {
   flush();
-  const Bound bound(*this);
-  u64 event = 0;
-  if (!spare_events_.empty()) {
-    event = spare_events_.back();
-    spare_events_.pop_back();
-  } else if (succeeded(cuEventCreate(&event, kEventDisableTiming))) {
-    events_.push_back(event);
+  u64 context = setup_.context, event = 0;
+  if (stream & kDefaultOf) {
+    context = stream & ~kDefaultOf;
+  } else {
+    const Bound bound(*this);
+    succeeded(cuStreamGetCtx(stream, &context));
   }
-  succeeded(cuEventRecord(event, stream));
+  const Bound bound(*this, context);
+  if (std::vector<u64>& spare = spare_events_[context]; !spare.empty()) {
+    event = spare.back();
+    spare.pop_back();
+  } else if (succeeded(cuEventCreate(&event, kEventDisableTiming))) {
+    event_contexts_[event] = context;
+  }
+  succeeded(cuEventRecord(event, stream & kDefaultOf ? kDefaultStream : stream));
   return {stream, event};
 }
 
@@ -167,7 +209,8 @@ void CudaDevice::order(Stream waiter, Fence fence, bool captured) {
 
 void CudaDevice::release(Fence fence) {
   // Every replay of a graph waits for its event's latest record, so that one is never reused.
-  if (fence.token && fence.token != graph_event_) spare_events_.push_back(fence.token);
+  if (!fence.token || fence.token == graph_event_) return;
+  spare_events_[event_contexts_[fence.token]].push_back(fence.token);
 }
 
 void CudaDevice::await(Fence fence) {
@@ -175,10 +218,15 @@ void CudaDevice::await(Fence fence) {
   cuEventSynchronize(fence.token);  // a failure here is sticky, so the next call reports it
 }
 
+void CudaDevice::await_all() {
+  const Bound bound(*this);
+  cuCtxSynchronize();
+}
+
 void CudaDevice::close() {
   flush();
   const Bound bound(*this);
-  for (const u64 event : std::exchange(events_, {})) cuEventDestroy(event);
+  for (const auto& [event, context] : std::exchange(event_contexts_, {})) cuEventDestroy(event);
   spare_events_.clear();
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "device.h"
@@ -15,6 +16,14 @@ namespace arena {
   X(cuCtxGetCurrent, u64*)                                                                 \
   X(cuCtxPushCurrent, u64)                                                                 \
   X(cuCtxPopCurrent, u64*)                                                                 \
+  X(cuCtxSynchronize, void)                                                                \
+  X(cuDeviceGetCount, int*)                                                                \
+  X(cuDeviceGet, int*, int)                                                                \
+  X(cuDevicePrimaryCtxGetState, int, unsigned*, int*)                                      \
+  X(cuDevicePrimaryCtxRetain, u64*, int)                                                   \
+  X(cuStreamGetCtx, Stream, u64*)                                                          \
+  X(cuStreamGetFlags, Stream, unsigned*)                                                   \
+  X(cuStreamQuery, Stream)                                                                 \
   X(cuThreadExchangeStreamCaptureMode, int*)                                               \
   X(cuStreamGetCaptureInfo, Stream, int*, u64*, void*, void*, void*)                       \
   X(cuStreamWaitEvent, Stream, u64, unsigned)                                              \
@@ -46,11 +55,14 @@ class CudaDevice final : public Device {
   u64* results() override { return reinterpret_cast<u64*>(setup_.results.begin); }
   u64 result_count() const override { return setup_.results.size() / sizeof(u64); }
   u64 capture_of(Stream stream) override;
+  bool follows(Stream stream, Stream other) override;
+  std::vector<Stream> peer_default_streams() override;
   Fence mark(Stream stream) override;
   bool passed(Fence fence) override;
   void order(Stream waiter, Fence fence, bool captured) override;
   void release(Fence fence) override;
   void await(Fence fence) override;
+  void await_all() override;
   int take_error() override;
   void close() override;
 
@@ -79,7 +91,9 @@ class CudaDevice final : public Device {
   const CudaSetup setup_;
   Batch fills_, checks_;
   u64* first_result_ = nullptr;
-  std::vector<u64> events_, spare_events_;
+  std::map<u64, u64> event_contexts_;             // of every event
+  std::map<u64, std::vector<u64>> spare_events_;  // by context
+  std::vector<u64> primary_contexts_;             // by GPU; 0 until the process uses it
   u64 graph_event_ = 0;  // the event that a graph was last made to wait for
   int error_ = 0;
 };

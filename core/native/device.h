@@ -1,6 +1,8 @@
-// What the arena needs from a device. Every call but await runs under the arena's lock, so none
+// What the arena needs from a device. Every call but the awaits runs under the arena's lock, so none
 // of them waits for the device.
 #pragma once
+
+#include <vector>
 
 #include "types.h"
 
@@ -16,12 +18,14 @@ constexpr u64 kIntact = ~u64{0};
 
 class Device {
  public:
-  explicit Device(bool queues_work) : queues_work(queues_work) {}
+  explicit Device(bool queues_work, u64 alignment = kAlignment)
+      : queues_work(queues_work), alignment(alignment) {}
   virtual ~Device() = default;
 
   // True on CUDA: fills and checks go on a stream, so they follow its earlier work by themselves.
   // On the host they happen at once, so the block's streams must have finished.
   const bool queues_work;
+  const u64 alignment;  // of every block
 
   // Writes the poison word over `span`.
   virtual void fill(Span span, Stream stream) = 0;
@@ -36,6 +40,11 @@ class Device {
   // The driver's number for the capture that `stream` is in, or 0.
   virtual u64 capture_of(Stream) { return 0; }
 
+  // Whether work queued on `stream` now is certain to follow all that `other` has queued.
+  virtual bool follows(Stream /*stream*/, Stream /*other*/) { return true; }
+  // Names for the default streams of the process's other GPUs, which mark accepts.
+  virtual std::vector<Stream> peer_default_streams() { return {}; }
+
   virtual Fence mark(Stream stream) = 0;
   virtual bool passed(Fence fence) = 0;
   // Makes later work on `waiter` follow the fence. `captured` says that `waiter` is capturing.
@@ -43,6 +52,8 @@ class Device {
   virtual void release(Fence) {}
   // Blocks until the fence has passed. Called without the arena's lock.
   virtual void await(Fence) {}
+  // Blocks until every stream has finished. Called without the arena's lock.
+  virtual void await_all() {}
 
   // The first driver error met where none could be raised, or 0. Reading clears it.
   virtual int take_error() { return 0; }

@@ -94,6 +94,14 @@ class Heap {
   void add_range(Span span, Stream stream, Space space, bool merge);
   // Takes out those of `spans` that are idle, up to `enough` bytes, once no stream uses them.
   std::vector<Span> withdraw(const std::vector<Span>& spans, Space space, u64 enough);
+  // A framework's allocation on a CUDA stream fails until this call has named the stream. It is
+  // `lasting` if it cannot be destroyed. False if it was known already.
+  bool add_framework_stream(Stream stream, bool lasting);
+  // Waits for the device, and lets any stream have what frameworks had freed. Does nothing during
+  // a capture, and no capture may begin meanwhile.
+  void drain();
+  bool drain_helps(Stream stream);  // whether that would give this stream more memory
+  bool drain_due();                 // whether to do it before the arena grows
   void collect();
   void empty_quarantine();
   // Ends every block but the frameworks', and returns what views and frameworks still hold.
@@ -104,9 +112,9 @@ class Heap {
   CaptureId begin_capture();
   void end_capture();
   CaptureId new_capture();
-  void expect_capture(CaptureId id);
+  void expect_capture(CaptureId id, Stream stream);
   void release_capture(CaptureId id);
-  bool capturing(Stream stream);
+  bool capturing(Stream stream);  // for kEveryStream, also if a capture is about to begin
   std::vector<u64> take_skipped();
 
   // Debug mode.
@@ -210,6 +218,7 @@ class Heap::Lock {
   }
   ~Lock() {
     if (heap_.poison_ && heap_.usable()) heap_.device_->flush();
+    heap_.pool_.frameworks().set_caller(0);
     heap_.mutex_.unlock();
   }
 

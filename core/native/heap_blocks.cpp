@@ -11,11 +11,13 @@ constexpr u64 kMaxBacklog = 1 << 14;  // of unread checks or trace events
 }  // namespace
 
 u64 Heap::footprint(u64 size) const {
-  return sanitizer_ ? kFrontGuard + align_up(size + kMinBackGuard) : align_up(size);
+  const u64 unit = device_->alignment;
+  return sanitizer_ ? unit + align_up(size + kMinBackGuard, unit) : align_up(size, unit);
 }
 
 NodeId Heap::place_slowly(u64 bytes, LaneId lane) {
   recycler_.collect(false);
+  recycler_.relieve(pool_.stream_of(lane));
   if (const NodeId node = pool_.take(bytes, lane, true)) return node;
   if (const NodeId node = pool_.borrow(bytes, lane)) return node;
   recycler_.collect(true);
@@ -27,6 +29,8 @@ Placed Heap::alloc(const Request& request) {
   const Lock lock(*this);
   if (!usable()) return {};
   if (request.forgotten) blocks_.unreference(static_cast<Slot>(request.forgotten));
+  const bool stream_owned = request.flags & kFramework && device_->queues_work;
+  if (stream_owned && !pool_.frameworks().contains(request.stream)) return {};
   NodeId node = kNone;
   LaneId lane = 0;
   u64 address = 0;
@@ -36,7 +40,7 @@ Placed Heap::alloc(const Request& request) {
     node = recycler_.unpark(bytes, lane);
     if (!node) node = pool_.take(bytes, lane);
     if (!node && !(node = place_slowly(bytes, lane))) return {};
-    address = pool_.span(node).begin + (sanitizer_ ? kFrontGuard : 0);
+    address = pool_.span(node).begin + (sanitizer_ ? device_->alignment : 0);
   }
 
   const Slot slot = blocks_.acquire();
@@ -48,7 +52,7 @@ Placed Heap::alloc(const Request& request) {
   block.references = 2;
   block.pins = 0;
   block.lane = lane;
-  block.flags = request.flags;
+  block.flags = request.flags | (stream_owned ? kStreamOwned : 0);
   block.fate = Fate::kLive;
   blocks_.link(slot, list_for(request.flags, find_scope(request.scope)));
   if (request.flags & kFramework) ++holders_;
@@ -256,9 +260,11 @@ void Heap::record_stream(BlockId id, Stream stream) {
 void Heap::record_stream_at(u64 address, Stream stream) {
   const Lock lock(*this);
   const auto entry = by_address_.find(address);
-  if (entry != by_address_.end() && blocks_[entry->second].fate == Fate::kLive) {
-    add_stream(entry->second, stream);
-  }
+  if (entry == by_address_.end() || blocks_[entry->second].fate != Fate::kLive) return;
+  add_stream(entry->second, stream);
+  if (stream != kDefaultStream || !usable()) return;
+  // Every GPU's default stream has the same handle, and PyTorch does not say which one it means.
+  for (const Stream peer : device_->peer_default_streams()) add_stream(entry->second, peer);
 }
 
 }  // namespace arena

@@ -87,7 +87,6 @@ u64 Heap::free_below(u64 end, Stream stream, Space space) {
 
 void Heap::add_range(Span span, Stream stream, Space space, bool merge) {
   const Lock lock(*this);
-  if (pool_.frozen(stream)) throw CaptureError("an arena cannot grow during a capture");
   pool_.add(span, pool_.lane_for(stream, space), merge);
   counters_->largest_free_bytes = pool_.largest_free();
   trace(TraceEvent::kGrow, 0, span, 0);
@@ -137,6 +136,39 @@ std::vector<Span> Heap::withdraw(const std::vector<Span>& spans, Space space, u6
   return taken;
 }
 
+bool Heap::add_framework_stream(Stream stream, bool lasting) {
+  const Lock lock(*this);
+  return pool_.frameworks().add(stream, lasting);
+}
+
+void Heap::drain() {
+  std::vector<Slot> postponed;
+  LaneId aside;
+  {
+    const Lock lock(*this);
+    if (!usable() || !pool_.may_unmap()) return;
+    recycler_.merge_staged();
+    if (!pool_.withholds(0) && !recycler_.withholds()) return;
+    postponed = recycler_.begin_drain();
+    aside = pool_.set_aside();
+  }
+  device_->await_all();
+  const Lock lock(*this);
+  if (!usable()) return;
+  pool_.share(aside);
+  recycler_.finish_drain(postponed);
+}
+
+bool Heap::drain_helps(Stream stream) {
+  const Lock lock(*this);
+  return pool_.withholds(stream) || recycler_.withholds();
+}
+
+bool Heap::drain_due() {
+  const Lock lock(*this);
+  return recycler_.awaits_drain() || pool_.crowded();
+}
+
 void Heap::collect() {
   const Lock lock(*this);
   if (usable()) recycler_.collect(false);
@@ -184,9 +216,9 @@ CaptureId Heap::new_capture() {
   return pool_.new_capture();
 }
 
-void Heap::expect_capture(CaptureId id) {
+void Heap::expect_capture(CaptureId id, Stream stream) {
   const Lock lock(*this);
-  pool_.expect_capture(id);
+  pool_.expect_capture(id, stream);
 }
 
 void Heap::release_capture(CaptureId id) {
@@ -198,7 +230,7 @@ void Heap::release_capture(CaptureId id) {
 
 bool Heap::capturing(Stream stream) {
   const Lock lock(*this);
-  return usable() && pool_.frozen(stream);
+  return usable() && (stream == kEveryStream ? !pool_.may_unmap() : pool_.frozen(stream));
 }
 
 std::vector<u64> Heap::take_skipped() {

@@ -16,7 +16,8 @@ void Heap::check_all(SiteId site) {
   blocks_.for_each([&](Slot slot) {
     const Block& block = blocks_[slot];
     if (block.fate == Fate::kLive && block.flags & kGuarded) {
-      sanitizer_->check_guards(describe(slot), pool_.span(block.node), block.stream, site);
+      const Stream stream = pool_.frameworks().or_home(block.stream);
+      sanitizer_->check_guards(describe(slot), pool_.span(block.node), stream, site);
     }
   });
 }
@@ -24,7 +25,9 @@ void Heap::check_all(SiteId site) {
 std::pair<u64, std::vector<Stream>> Heap::queued_checks() {
   const Lock lock(*this);
   if (!sanitizer_) return {};
-  return {sanitizer_->queued(), sanitizer_->streams()};
+  std::vector<Stream> streams = sanitizer_->streams();
+  for (Stream& stream : streams) stream = pool_.frameworks().or_every(stream);
+  return {sanitizer_->queued(), streams};
 }
 
 std::vector<Corruption> Heap::harvest(u64 through) {
@@ -121,13 +124,18 @@ std::vector<Stream> Heap::known_streams() {
   const Lock lock(*this);
   std::set<Stream> streams;
   const auto add = [&](const std::vector<Stream>& more) {
-    streams.insert(more.begin(), more.end());
+    for (const Stream stream : more) streams.insert(pool_.frameworks().or_every(stream));
   };
   add(pool_.streams());
   if (sanitizer_) add(sanitizer_->streams());
   blocks_.for_each([&](Slot slot) {
-    streams.insert(blocks_[slot].stream);  // no lane names it on the host, or if it is empty
-    add(blocks_.detail(slot).streams);
+    const Block& block = blocks_[slot];
+    add({block.stream});  // no lane names it on the host, or if it is empty
+    for (const Stream stream : blocks_.detail(slot).streams) {
+      // Nothing keeps alive a stream that a framework has only recorded.
+      const bool unheld = block.flags & kStreamOwned && !pool_.frameworks().contains(stream);
+      add({unheld ? kEveryStream : stream});
+    }
   });
   streams.erase(0);
   return {streams.begin(), streams.end()};

@@ -7,11 +7,15 @@ namespace arena {
 namespace {
 
 constexpr LaneId kFixedLanes = 2;  // the arena's own stream, in each Space
+constexpr LaneId kHomeLane = 0;
+constexpr CaptureId kSetAside = ~CaptureId{0};  // holds a lane as a capture would
+constexpr size_t kStreamLimit = 256;            // twice PyTorch's own pools of streams
 
 }  // namespace
 
 Pool::Pool(Device& device, CounterPage& counters, Stream home, bool poison)
-    : device_(device), counters_(counters), home_(device.queues_work ? home : 0), poison_(poison) {
+    : device_(device), counters_(counters), home_(device.queues_work ? home : 0), poison_(poison),
+      frameworks_(device, home_) {
   open_lane(home_, Space::kShared, 0);
   open_lane(home_, Space::kPrivate, 0);
 }
@@ -47,10 +51,57 @@ void Pool::close_unused_lanes(LaneId except) {
   }
 }
 
+bool Pool::owned(LaneId id) const {
+  const Lane& lane = lanes_[id];
+  return id >= kFixedLanes && lane.open && !lane.capture && frameworks_.contains(lane.stream);
+}
+
+bool Pool::withholds(Stream except) const {
+  for (LaneId id = 0; id < lanes_.size(); ++id) {
+    if (owned(id) && lanes_[id].stream != except && !placement_.empty(id)) return true;
+  }
+  return false;
+}
+
+bool Pool::crowded() const {
+  size_t count = 0;
+  for (LaneId id = 0; id < lanes_.size(); ++id) count += owned(id) && !lanes_[id].taken;
+  return count > kStreamLimit;
+}
+
+LaneId Pool::set_aside() {
+  const LaneId aside = open_lane(home_, Space::kShared, kSetAside);
+  lanes_[aside].taken = 1;  // keeps it open
+  for (LaneId id = 0; id < lanes_.size(); ++id) {
+    if (owned(id)) placement_.move_lane(id, aside);
+  }
+  return aside;
+}
+
+void Pool::share(LaneId aside) {
+  placement_.move_lane(aside, kHomeLane);
+  lanes_[aside].taken = 0;
+  close_unused_lanes(kHomeLane);
+  if (frameworks_.all().size() <= kStreamLimit) return;
+  auto unused = frameworks_.all();
+  for (const Lane& lane : lanes_) {
+    if (lane.open) unused.erase(lane.stream);
+  }
+  for (const auto [stream, lasting] : unused) {
+    if (lasting) frameworks_.remove(stream);  // so that the client lets go of its object
+  }
+}
+
+LaneId Pool::send_home(LaneId lane) {
+  --lanes_[lane].taken;
+  ++lanes_[kHomeLane].taken;
+  return kHomeLane;
+}
+
 bool Pool::lends(LaneId donor, LaneId lane) const {
   const Lane& from = lanes_[donor];
   return donor != lane && from.open && !from.capture && from.space == lanes_[lane].space &&
-         !placement_.empty(donor);
+         !placement_.empty(donor) && !owned(donor);
 }
 
 // Orders the lane's stream after the work that the donor's has on its free memory.
@@ -83,7 +134,8 @@ NodeId Pool::borrow(u64 bytes, LaneId lane) {
 }
 
 void Pool::gather(LaneId lane) {
-  if (lanes_[lane].capture) return;  // it would hold everything until its release
+  // A capture would hold everything until its release, and another stream would starve it.
+  if (lanes_[lane].capture || !expected_.empty()) return;
   for (LaneId donor = 0; donor < lanes_.size(); ++donor) {
     if (!lends(donor, lane) || !follow(lane, donor)) continue;
     placement_.move_lane(donor, lane);
@@ -105,12 +157,12 @@ NodeId Pool::split(NodeId node, u64 bytes, LaneId lane) {
 }
 
 void Pool::poison(Span span, LaneId lane) {
-  device_.fill(span, lanes_[lane].stream);
+  device_.fill(span, stream_of(lane));
   ++counters_->poison_fills;
 }
 
 void Pool::add(Span span, LaneId lane, bool merge) {
-  if (poison_) {
+  if (poison_ && !held(lane)) {  // a graph would repeat the fill, or race with it
     poison(span, lane);
     lanes_[lane].stamp = ++clock_;
   }
@@ -143,13 +195,30 @@ void Pool::end_capture() {
 
 CaptureId Pool::capture_for(Stream stream) {
   if (declared_) return declared_;
-  const u64 number = device_.capture_of(stream);
+  const u64 number = device_.capture_of(frameworks_.or_home(stream));
   if (!number) return 0;
   watched_ = stream;
   counters_->capturing = 1;
   CaptureId& id = detected_[number];
-  if (!id) id = expected_ ? expected_ : new_capture();
+  if (!id) id = name_capture(number);
   return id;
+}
+
+void Pool::expect_capture(CaptureId id, Stream stream) {
+  if (id) {
+    expected_[stream] = id;
+  } else {
+    expected_.erase(stream);
+  }
+}
+
+// Several threads may capture at once, each for a pool of its own.
+CaptureId Pool::name_capture(u64 number) {
+  if (expected_.size() == 1) return expected_.begin()->second;
+  for (const auto [stream, id] : expected_) {
+    if (device_.capture_of(stream) == number) return id;
+  }
+  return new_capture();
 }
 
 CaptureId Pool::frozen(Stream stream) {
@@ -168,7 +237,7 @@ void Pool::release_capture(CaptureId capture) {
   for (LaneId id = 0; id < lanes_.size(); ++id) {
     if (!lanes_[id].open || lanes_[id].capture != capture) continue;
     lanes_[id].released = true;
-    const LaneId heir = find_lane(lanes_[id].stream, lanes_[id].space, 0);
+    const LaneId heir = find_lane(stream_of(id), lanes_[id].space, 0);
     if (poison_) {
       for (const NodeId node : placement_.free_nodes(id)) poison(span(node), heir);
     }
@@ -211,6 +280,7 @@ std::vector<Stream> Pool::streams() const {
   for (const Lane& lane : lanes_) {
     if (lane.open && lane.stream) found.push_back(lane.stream);
   }
+  for (const auto [stream, lasting] : frameworks_.all()) found.push_back(stream);
   return found;
 }
 

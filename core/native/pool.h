@@ -3,6 +3,11 @@
 // Memory freed on a stream may still be in use by that stream's queued work, so it waits in that
 // stream's lane, where the same stream takes it back at no cost. Another stream takes it only
 // behind an event, and the piece then stays with the new stream, so a steady loop records none.
+//
+// A framework's stream lends nothing. PyTorch and CuPy reuse a freed block only on its own stream,
+// so programs go on reading one elsewhere, and no event on that stream would follow such a read.
+// Its memory reaches other streams through a drain: set_aside, a wait for the device, and share.
+//
 // On the host, memory comes back only when its streams are done, and one lane serves them all.
 //
 // A graph keeps the addresses it captured, so what a capture allocates returns to lanes of its
@@ -16,6 +21,7 @@
 
 #include "counters.h"
 #include "device.h"
+#include "framework_streams.h"
 #include "placement.h"
 
 namespace arena {
@@ -33,8 +39,10 @@ class Pool {
   // The lane that a request on `stream` draws from.
   LaneId lane_for(Stream stream, Space space) {
     if (!device_.queues_work && !declared_) return static_cast<LaneId>(space);
+    frameworks_.set_caller(stream);
     return find_lane(stream, space, capture_for(stream));
   }
+  FrameworkStreams& frameworks() { return frameworks_; }
 
   // A node of the lane's own, or kNone.
   NodeId take(u64 bytes, LaneId lane, bool thorough = false) {
@@ -54,25 +62,41 @@ class Pool {
   NodeId split(NodeId node, u64 bytes, LaneId lane);
   void poison(Span span, LaneId lane);
 
+  // Whether a framework's stream other than `except` has free memory.
+  bool withholds(Stream except) const;
+  // Whether so many streams have come and gone that a drain should merge their lanes.
+  bool crowded() const;
+  // Moves the free memory of frameworks' streams to a new lane that nothing draws from.
+  LaneId set_aside();
+  // Gives that lane's memory to the arena's own stream. No stream may be using it.
+  void share(LaneId aside);
+  // Makes a taken node of `lane` come back to the arena's own stream, and returns that lane.
+  LaneId send_home(LaneId lane);
+  Stream home() const { return home_; }
+
   void add(Span span, LaneId lane, bool merge);
   bool remove(Span span, LaneId lane);
 
   // Between these two, every allocation belongs to the capture, on whichever stream.
   CaptureId begin_capture();
   void end_capture();
-  // Until called with 0, captures that are detected count as `id`.
   CaptureId new_capture() { return ++last_capture_; }
-  void expect_capture(CaptureId id) { expected_ = id; }
+  // Until called with 0, a capture that is detected from `stream` counts as `id`.
+  void expect_capture(CaptureId id, Stream stream);
   void release_capture(CaptureId id);
   // The capture that forbids waits, queries and fills on `stream` now, or 0.
   CaptureId frozen(Stream stream);
-  bool may_unmap() { return !expected_ && !frozen(home_); }
+  bool may_unmap() { return expected_.empty() && !frozen(home_); }
+  // Whether a fill on a framework's stream, queued now, would follow every read of a freed block.
+  bool may_poison(Stream stream) {
+    return expected_.empty() && !frozen(stream) && frameworks_.follows_all(stream);
+  }
   void skip_fill(CaptureId id);
   // For each capture that has skipped fills and was not returned before, how many.
   std::vector<u64> take_skipped();
 
   bool held(LaneId lane) const { return lanes_[lane].capture && !lanes_[lane].released; }
-  Stream stream_of(LaneId lane) const { return lanes_[lane].stream; }
+  Stream stream_of(LaneId lane) const { return frameworks_.or_home(lanes_[lane].stream); }
   Span span(NodeId node) const { return placement_.span(node); }
   u64 largest_free() const;
   u64 free_below(u64 end, LaneId lane) const { return placement_.free_below(end, lane); }
@@ -107,8 +131,10 @@ class Pool {
   };
 
   CaptureId capture_for(Stream stream);
+  CaptureId name_capture(u64 number);
   LaneId find_lane(Stream stream, Space space, CaptureId capture);
   LaneId open_lane(Stream stream, Space space, CaptureId capture);
+  bool owned(LaneId lane) const;
   bool lends(LaneId donor, LaneId lane) const;
   bool follow(LaneId lane, LaneId donor);
   void close_unused_lanes(LaneId except);
@@ -117,12 +143,14 @@ class Pool {
   CounterPage& counters_;
   const Stream home_;
   const bool poison_;
+  FrameworkStreams frameworks_;
   Placement placement_;
   std::vector<Lane> lanes_;
   LaneId recent_ = 0;
   u64 clock_ = 0;
 
-  CaptureId last_capture_ = 0, declared_ = 0, expected_ = 0;
+  CaptureId last_capture_ = 0, declared_ = 0;
+  std::map<Stream, CaptureId> expected_;
   std::map<u64, CaptureId> detected_;  // by the driver's number
   Stream watched_ = 0;                 // the stream last seen capturing
   std::map<CaptureId, Skipped> skipped_;

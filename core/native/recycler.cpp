@@ -40,7 +40,7 @@ void Recycler::retire_remnant(Slot slot) {
   block.size = 0;
   block.list = kNoList;
   block.references = 1;
-  block.flags = kRemnant;
+  block.flags = kRemnant | (block.flags & kStreamOwned);
   retire(remnant);
   blocks_.unreference(remnant);
 }
@@ -48,25 +48,92 @@ void Recycler::retire_remnant(Slot slot) {
 void Recycler::collect(bool force) {
   merge_staged();
   const auto done = [&](Waiting& waiting) {
-    if (!advance(waiting, force)) return false;
+    if (!advance(waiting, force && !(blocks_[waiting.slot].flags & kStreamOwned))) return false;
     blocks_.unreference(waiting.slot);
     return true;
   };
   waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(), done), waiting_.end());
+  for (auto next = postponed_.begin(); next != postponed_.end();) {
+    if (const Stream stream = next++->first; pool_.may_poison(stream)) resume(stream);
+  }
   device_.flush();  // a fill must be queued before anything checks or reuses its memory
+}
+
+void Recycler::postpone(Slot slot, Stream stream) {
+  ++blocks_[slot].references;
+  Postponed& postponed = postponed_[stream];
+  postponed.slots.push_back(slot);
+  postponed.bytes += pool_.span(blocks_[slot].node).size();
+}
+
+void Recycler::resume(Stream stream) {
+  const auto entry = postponed_.extract(stream);
+  for (const Slot slot : entry.mapped().slots) {
+    recycle(slot);
+    blocks_.unreference(slot);
+  }
+}
+
+void Recycler::relieve(Stream stream) {
+  const auto found = postponed_.find(stream);
+  if (found == postponed_.end() || found->second.bytes <= kMaxPostponedBytes) return;
+  if (!pool_.frozen(stream)) resume(stream);
+  device_.flush();
+}
+
+bool Recycler::withholds() const {
+  return !postponed_.empty() ||
+         std::any_of(waiting_.begin(), waiting_.end(), [&](const Waiting& waiting) {
+           const Block& block = blocks_[waiting.slot];
+           return block.flags & kStreamOwned && !pool_.held(block.lane);
+         });
+}
+
+std::vector<Slot> Recycler::begin_drain() {
+  // The arena's stream takes over the fences, since the wait does not cover another GPU's.
+  for (Waiting& waiting : waiting_) {
+    const Block& block = blocks_[waiting.slot];
+    if (!(block.flags & kStreamOwned) || pool_.held(block.lane) || frozen(waiting)) continue;
+    streams_done(waiting, false);
+    for (const Fence fence : std::exchange(waiting.fences, {})) {
+      device_.order(pool_.home(), fence, false);
+      device_.release(fence);
+    }
+    postpone(waiting.slot, kEveryStream);
+    blocks_.unreference(std::exchange(waiting.slot, kNone));
+  }
+  const auto taken = [](const Waiting& waiting) { return !waiting.slot; };
+  waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(), taken), waiting_.end());
+  std::vector<Slot> slots;
+  for (const auto& [stream, postponed] : std::exchange(postponed_, {})) {
+    slots.insert(slots.end(), postponed.slots.begin(), postponed.slots.end());
+  }
+  return slots;
+}
+
+void Recycler::finish_drain(const std::vector<Slot>& slots) {
+  for (const Slot slot : slots) {
+    Block& block = blocks_[slot];
+    block.stream = pool_.home();
+    block.lane = pool_.send_home(block.lane);
+    recycle(slot);
+    blocks_.unreference(slot);
+  }
 }
 
 std::vector<Stream> Recycler::awaited() const {
   std::vector<Stream> streams;
   for (const Waiting& waiting : waiting_) {
+    if (blocks_[waiting.slot].flags & kStreamOwned) continue;  // its streams may be destroyed
     for (const Fence& fence : waiting.fences) streams.push_back(fence.stream);
   }
   return streams;
 }
 
-CaptureId Recycler::frozen(Slot slot) {
-  CaptureId capture = pool_.frozen(blocks_[slot].stream);
-  for (const Stream stream : blocks_.detail(slot).streams) {
+CaptureId Recycler::frozen(const Waiting& waiting) {
+  CaptureId capture = pool_.frozen(blocks_[waiting.slot].stream);
+  if (waiting.fenced) return capture;  // its other streams are not needed again, and may be gone
+  for (const Stream stream : blocks_.detail(waiting.slot).streams) {
     if (!capture) capture = pool_.frozen(stream);
   }
   return capture;
@@ -75,15 +142,26 @@ CaptureId Recycler::frozen(Slot slot) {
 bool Recycler::advance(Waiting& waiting, bool force) {
   const Block& block = blocks_[waiting.slot];
   const bool needs_events = device_.queues_work && block.flags & kManyStreams;
-  const CaptureId capture = poison_ || needs_events ? frozen(waiting.slot) : 0;
+  const bool owned =
+      block.flags & kStreamOwned || pool_.frameworks().may_be_destroyed(block.stream);
+  const CaptureId capture = poison_ || needs_events ? frozen(waiting) : 0;
   if (capture && poison_ && !std::exchange(waiting.counted, true)) pool_.skip_fill(capture);
   // A capture reuses its own blocks unpoisoned, unless only an event could order that.
   if (pool_.held(block.lane) && !needs_events) {
     if (!streams_done(waiting, false)) return false;
-  } else if (capture || pool_.held(block.lane) || !streams_done(waiting, force || poison_)) {
+  } else if (capture || pool_.held(block.lane) ||
+             !streams_done(waiting, force || (poison_ && !owned))) {
     return false;
   }
-  recycle(waiting.slot);
+  const std::vector<Stream>& streams = blocks_.detail(waiting.slot).streams;
+  if (needs_events && std::count(streams.begin(), streams.end(), kEveryStream)) {
+    postpone(waiting.slot, kEveryStream);
+  } else if (poison_ && owned && !pool_.held(block.lane)) {
+    postpone(waiting.slot, block.stream);
+    if (pool_.may_poison(block.stream)) resume(block.stream);
+  } else {
+    recycle(waiting.slot);
+  }
   return true;
 }
 
@@ -92,9 +170,9 @@ bool Recycler::streams_done(Waiting& waiting, bool force) {
   std::vector<Fence>& fences = waiting.fences;
   if (!std::exchange(waiting.fenced, true)) {
     const auto fence = [&](Stream stream) {
-      if (device_.queues_work ? stream != home : !HostStream::idle(stream)) {
-        fences.push_back(device_.mark(stream));
-      }
+      const bool needed = device_.queues_work ? stream != home && stream != kEveryStream
+                                              : !HostStream::idle(stream);
+      if (needed) fences.push_back(device_.mark(stream));
     };
     fence(home);
     for (const Stream stream : blocks_.detail(waiting.slot).streams) fence(stream);
@@ -127,7 +205,7 @@ void Recycler::recycle(Slot slot) {
 
   // The framework will free this address later, and must not find another block there.
   if (block.flags & kByAddress) {
-    const u64 kept = block.address + kAlignment - whole.begin;
+    const u64 kept = block.address + device_.alignment - whole.begin;
     blocks_.edit_detail(slot).remnant = block.node;
     block.node = kept < whole.size() ? pool_.split(block.node, kept, block.lane) : kNone;
     if (!block.node) return;
@@ -162,12 +240,13 @@ void Recycler::last_view_gone(Slot slot) {
 void Recycler::check_quarantine(SiteId site) {
   blocks_.for_each([&](Slot slot) {
     const Block& block = blocks_[slot];
+    const Stream stream = pool_.frameworks().or_home(block.stream);
     if (block.list == kQuarantine || block.list == kQuarantineViewed) {
-      sanitizer_->check_free(pool_.span(block.node), block.stream, site);
+      sanitizer_->check_free(pool_.span(block.node), stream, site);
     }
     const NodeId remnant = blocks_.detail(slot).remnant;
     if (remnant && sanitizer_->last_tenant(block.address)) {
-      sanitizer_->check_free(pool_.span(remnant), block.stream, site);
+      sanitizer_->check_free(pool_.span(remnant), stream, site);
     }
   });
 }

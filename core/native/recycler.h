@@ -4,9 +4,14 @@
 //
 // With poison off and one stream, all of that is skipped. A block that cannot go on at once,
 // because a stream is busy or a capture is in progress, waits here until collect.
+//
+// A framework's program may still be reading a freed block on another stream, and no stream may be
+// made to wait for another. So while other streams are busy such a block is postponed: it is
+// poisoned once they are idle, once its own stream needs it, or after a drain.
 #pragma once
 
 #include <array>
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -48,8 +53,17 @@ class Recycler {
 
   // Frees the start of a block that was reclaimed before its framework freed it.
   void retire_remnant(Slot slot);
-  // Moves waiting blocks on. With `force`, a CUDA stream is made to wait for the others.
+  // Moves waiting blocks on. With `force`, a CUDA stream is made to wait for the others, unless the
+  // block is a framework's.
   void collect(bool force);
+  // For an allocation that found no room: takes its stream's postponed blocks, if they are many.
+  void relieve(Stream stream);
+  // Whether a drain would release a block; and whether nothing else would.
+  bool withholds() const;
+  bool awaits_drain() const { return postponed_.count(kEveryStream); }
+  // The two halves of a drain, before and after the wait for the device.
+  std::vector<Slot> begin_drain();
+  void finish_drain(const std::vector<Slot>& slots);
   // Merges the few freed blocks that were held back for speed. collect does so too.
   void merge_staged();
   // The streams that waiting blocks wait for.
@@ -62,6 +76,15 @@ class Recycler {
  private:
   static constexpr u64 kCrowd = 16384;  // live blocks, at which the tables outgrow a core's cache
   static constexpr u64 kSliver = 4096;  // a staged block is under this fraction of the live bytes
+
+  // An arena grows by about this much for a stream before it poisons a block that may still be
+  // read. That spares a program that allocates first and only then waits for the reader.
+  static constexpr u64 kMaxPostponedBytes = 64 << 20;
+
+  struct Postponed {
+    std::vector<Slot> slots;
+    u64 bytes = 0;
+  };
 
   struct Staged {
     NodeId node = kNone;
@@ -94,8 +117,10 @@ class Recycler {
   void stage(Block& block);
   void retire_in_order(Slot slot);
   bool advance(Waiting& waiting, bool force);
-  CaptureId frozen(Slot slot);
+  CaptureId frozen(const Waiting& waiting);
   bool streams_done(Waiting& waiting, bool force);
+  void postpone(Slot slot, Stream stream);
+  void resume(Stream stream);
   void recycle(Slot slot);
   void quarantine(Slot slot);
 
@@ -107,6 +132,7 @@ class Recycler {
   const bool poison_;
   const u64 quarantine_bytes_;
   std::vector<Waiting> waiting_;
+  std::map<Stream, Postponed> postponed_;
   std::array<Staged, 3> staged_;  // newest first
   NodeId parked_ = kNone;
 };

@@ -17,8 +17,7 @@
 
 namespace arena {
 
-constexpr u64 kFrontGuard = kAlignment;
-constexpr u64 kMinBackGuard = 64;
+constexpr u64 kMinBackGuard = 64;  // the front guard is one unit of the device's alignment
 
 struct Corruption {
   bool overrun;     // a guard changed; otherwise reclaimed memory did

@@ -29,7 +29,11 @@ constexpr u32 kNone = 0;  // entry 0 of every table is unused
 constexpr u64 kAlignment = 256;
 constexpr u64 kMaxBlockBytes = u64{1} << 46;
 
-constexpr u64 align_up(u64 bytes) { return (bytes + kAlignment - 1) & ~(kAlignment - 1); }
+constexpr Stream kDefaultStream = 1;  // CUDA's legacy default stream
+// Stands for a CUDA stream whose handle may be destroyed. Only a wait for the device follows it.
+constexpr Stream kEveryStream = 3;
+
+constexpr u64 align_up(u64 bytes, u64 unit = kAlignment) { return (bytes + unit - 1) & ~(unit - 1); }
 
 struct Span {
   u64 begin, end;

@@ -70,7 +70,7 @@ def test_the_broker_sees_a_capture(open_arena, broker):
     assert seen() == [False]
 
 
-def test_host_access_and_growth_are_refused_and_nothing_is_unmapped(arena, rig):
+def test_host_access_is_refused_and_nothing_is_unmapped(arena, rig):
     x, calls = arena.zeros(4), []
     arena.reserve(4 * MIB)
     arena.register_host_access_sync(lambda: calls.append(1))
@@ -80,8 +80,6 @@ def test_host_access_and_growth_are_refused_and_nothing_is_unmapped(arena, rig):
             x.read,
             lambda: x.write([1]),
             lambda: arena.from_array(np.ones(4)),
-            lambda: arena.alloc(64 * MIB),
-            lambda: arena.reserve(64 * MIB),
             arena.capture().__enter__,
         ):
             with pytest.raises(ac.CaptureError):
@@ -90,6 +88,20 @@ def test_host_access_and_growth_are_refused_and_nothing_is_unmapped(arena, rig):
         assert arena.trim() == 0
     assert (arena.stats().reserved_bytes, calls) == (reserved, [])
     assert x.read().tolist() == [0] * 4
+
+
+def test_an_arena_grows_during_a_capture_and_fills_nothing(poisoned, rig):
+    arena = poisoned
+    with captured(arena, rig) as (capture, _):
+        arena.reserve(4 * MIB)
+        held = span(arena.alloc(8 * MIB))
+        with pytest.raises(ac.OutOfMemoryError):
+            arena.alloc(arena.quota)
+    assert (arena.stats().poison_fills, arena.trim()) == (0, 0)
+    capture.release()
+    rig.finish()
+    assert rig.peek(*held) == {POISON}
+    assert arena.trim() >= 8 * MIB
 
 
 def test_a_captures_memory_is_its_own_until_release(poisoned, rig):

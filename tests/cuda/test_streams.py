@@ -4,7 +4,6 @@ import threading
 
 import pytest
 
-from arena_core.errors import CaptureError
 from arena_core.sizes import KIB, MIB
 from tests.contract.rig import POISON, CudaRig
 from tests.core.local import DEBUG, PLAIN, POISONED, LocalEngine
@@ -20,7 +19,6 @@ FORBIDDEN_IN_A_CAPTURE = (
     "cuEventQuery",
     "cuLaunchKernel",
     "cuMemsetD32Async",
-    "cuMemMap",
     "cuMemUnmap",
 )
 
@@ -82,8 +80,8 @@ def test_a_capture_sees_no_forbidden_call(policy, declared, driver_controls):
             for _ in range(3):
                 heap.drop(engine.take(KIB, stream=stream.handle)[0], 0)
                 heap.reset(0, False)
-            with pytest.raises(CaptureError):
-                engine.take(8 * MIB, stream=stream.handle)
+            engine.take(8 * MIB, stream=stream.handle)
+            assert engine.source.held > 8 * MIB
             assert engine.trim() == 0 and engine.corruptions() == []
             assert list(map(driver_controls.calls, FORBIDDEN_IN_A_CAPTURE)) == before
         if declared:

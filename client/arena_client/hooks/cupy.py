@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from arena_client.hooks.growth import prepare_for_capture
+from arena_client.hooks.growth import after_capture, before_capture, engine_of
 from arena_core._native import FRAMEWORK, MAX_BLOCK_BYTES
 from arena_core.errors import ArenaError, OutOfMemoryError
 
@@ -45,6 +45,9 @@ class _Allocator:
                 arena = None
             self._arenas[gpu] = arena
         return arena
+
+    def current_arena(self) -> Arena | None:
+        return self.arena_for(self._cuda.device.get_device_id())
 
     def __call__(self, size: int) -> Any:
         cuda = self._cuda
@@ -79,22 +82,49 @@ def install(find: Callable[[int], Arena]) -> Callable[[], None]:
         raise ArenaError(f"the cupy hook needs CuPy, which cannot be imported: {error}") from error
 
     allocator = _Allocator(cupy, find)
-    streams = cupy.cuda.Stream
-    begin_capture = streams.begin_capture
-
-    @functools.wraps(begin_capture)
-    def begin_capture_with_room(stream: Any, *args: Any, **keywords: Any) -> Any:
-        if arena := allocator.arena_for(cupy.cuda.device.get_device_id()):
-            prepare_for_capture(arena, arena._streams.note(stream))
-        return begin_capture(stream, *args, **keywords)
-
-    def uninstall() -> None:
-        streams.begin_capture = begin_capture
-        cupy.cuda.set_allocator(allocator.previous)
-
+    undo = contextlib.ExitStack()
+    for kind in (cupy.cuda.Stream, cupy.cuda.ExternalStream):
+        undo.enter_context(_announcing_captures(kind, allocator))
     cupy.cuda.set_allocator(allocator)
-    streams.begin_capture = begin_capture_with_room
-    return uninstall
+    undo.callback(cupy.cuda.set_allocator, allocator.previous)
+    return undo.close
+
+
+@contextlib.contextmanager
+def _announcing_captures(kind: Any, allocator: _Allocator) -> Iterator[None]:
+    """Wrap a stream class's capture methods, since CuPy tells its allocator nothing of them."""
+    begin, end = kind.begin_capture, kind.end_capture
+    capturing: dict[int, Callable[[], None]] = {}  # by stream, what to call at the end
+
+    @functools.wraps(begin)
+    def begin_capture(stream: Any, *args: Any, **keywords: Any) -> Any:
+        arena = allocator.current_arena()
+        if not arena or stream.ptr in capturing:
+            return begin(stream, *args, **keywords)
+        handle = arena._streams.note(stream)
+        before_capture(arena, handle, engine_of(arena).heap.new_capture())
+        capturing[stream.ptr] = functools.partial(after_capture, arena, handle)
+        try:
+            return begin(stream, *args, **keywords)
+        except BaseException:
+            capturing.pop(stream.ptr)()
+            raise
+
+    @functools.wraps(end)
+    def end_capture(stream: Any) -> Any:
+        try:
+            return end(stream)
+        finally:
+            if finish := capturing.pop(stream.ptr, None):
+                finish()
+
+    kind.begin_capture, kind.end_capture = begin_capture, end_capture
+    try:
+        yield
+    finally:
+        kind.begin_capture, kind.end_capture = begin, end
+        while capturing:  # the arena can still detect the rest of these
+            capturing.popitem()[1]()
 
 
 @contextlib.contextmanager

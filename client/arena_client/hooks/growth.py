@@ -1,17 +1,13 @@
-"""Grows an arena on a framework's behalf."""
+"""Grows an arena on a framework's behalf, and tells it of the framework's captures."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from arena_core.engine import Engine
-from arena_core.errors import ArenaError, OutOfMemoryError
-from arena_core.sizes import MIB
 
 if TYPE_CHECKING:
     from arena_client.arena import Arena
-
-_LEAST_HEADROOM = 64 * MIB
 
 
 def engine_of(arena: Arena) -> Engine:
@@ -25,27 +21,22 @@ def make_room(arena: Arena, size: int, stream: int, *, private: bool = False) ->
     engine_of(arena).make_room(size, stream, private, True)
 
 
-def prepare_for_capture(arena: Arena, stream: int, earlier_peak: int = 0, extra: int = 0) -> None:
-    """Make room for a graph that is about to be captured, since an arena cannot grow then.
-
-    A capture follows a warm-up of the same work, so the peak says what it will need. Twice that
-    is asked for, because a graph cannot always reuse what it has freed. Less is no error yet.
-    ``extra`` is for what the warm-up does not show.
-    """
+def before_capture(arena: Arena, stream: int, capture: int) -> None:
+    """Offer all idle memory to the graph that ``stream`` is about to capture."""
     engine = engine_of(arena)
-    if not engine.heap.usable or engine.heap.capturing(stream):
+    engine.add_framework_stream(stream)
+    engine.supply.expect_capture(capture, stream)
+
+
+def after_capture(arena: Arena, stream: int) -> None:
+    engine = engine_of(arena)
+    if not engine.heap.usable:
         return
-    counters = engine.heap.counters()
-    live = counters["live_bytes"]
-    wanted = max(2 * (max(counters["peak_live_bytes"], earlier_peak) - live), _LEAST_HEADROOM)
-    wanted = min(wanted + extra, arena.quota - live)
-    while wanted >= MIB:
-        try:
-            engine.make_room(wanted, stream, False, False)
-            break
-        except OutOfMemoryError:
-            wanted = wanted * 3 // 4
-        except ArenaError:
-            break
-    # The graph may be replayed on any stream, so it cannot count on following a queued fill.
-    engine.device.synchronize([stream])
+    engine.heap.expect_capture(0, stream)
+    # PyTorch also ends and begins a pool in mid-capture, round a conditional node.
+    if not engine.heap.capturing(stream) and arena.poison:
+        # The graph may be replayed on any stream, so it cannot count on following a queued fill
+        # or check, such as that of an input which was allocated on another stream.
+        engine.supply.wait_for_device()
+        engine.heap.collect()
+        arena._warn_of_skipped_fills()

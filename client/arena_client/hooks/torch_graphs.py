@@ -9,18 +9,13 @@ import threading
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from arena_client.hooks.growth import engine_of, prepare_for_capture
+from arena_client.hooks.growth import after_capture, before_capture, engine_of
 from arena_core.errors import ArenaError
-from arena_core.sizes import MIB
 
 if TYPE_CHECKING:
     from arena_client.arena import Arena
 
 PoolKey = tuple[int, ...]  # the GPU, and PyTorch's two numbers
-
-# cuBLAS gets a lasting workspace for each thread and stream, of 32 MiB from Hopper on. A capture
-# has a stream of its own, so its forward and backward threads each make one, and cuBLASLt's too.
-_WORKSPACE_BYTES = 4 * 32 * MIB
 
 
 @dataclass
@@ -35,43 +30,50 @@ class _Pool:
 class GraphPools:
     def __init__(self) -> None:
         self._pools: dict[PoolKey, _Pool] = {}
-        self._capturing: set[PoolKey] = set()
+        self._capturing: dict[PoolKey, int] = {}  # the stream that each began on
         self._finished: list[_Pool] = []  # whose graphs are gone, waiting for no capture to be on
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # never held while an arena waits: a finalizer needs it
 
-    def begin(self, arena: Arena, key: PoolKey, stream: int, earlier_peak: int) -> None:
-        heap = engine_of(arena).heap
+    def begin(self, arena: Arena, key: PoolKey, stream: int, _earlier_peak: int = 0) -> None:
+        self.release_finished()
         with self._lock:
-            self.release_finished()
-            pool = self._pools.setdefault(key, _Pool(arena, heap.new_capture()))
+            pool = self._pools.setdefault(key, _Pool(arena, engine_of(arena).heap.new_capture()))
             pool.graphs += 1
             pool.captured_on.add(stream)
-            self._capturing.add(key)
-        prepare_for_capture(arena, stream, earlier_peak, _WORKSPACE_BYTES)
-        heap.expect_capture(pool.capture)
+            if key in self._capturing:  # on another thread
+                return
+            self._capturing[key] = stream
+        before_capture(arena, stream, pool.capture)
 
     def end(self, key: PoolKey) -> None:
         with self._lock:
-            self._capturing.discard(key)
-            if (pool := self._pools.get(key)) and pool.arena._engine.usable:
-                engine_of(pool.arena).heap.expect_capture(0)
-                pool.arena._warn_of_skipped_fills()
-            self.release_finished()
+            stream, pool = self._capturing.pop(key, None), self._pools.get(key)
+        if pool and stream is not None:
+            after_capture(pool.arena, stream)
+        self.release_finished()
 
     def release(self, key: PoolKey, current_stream: int) -> None:
         with self._lock:
-            if pool := self._pools.get(key):
-                pool.graphs -= 1
-                pool.used_on.add(current_stream)
-                if not pool.graphs:
-                    self._finished.append(self._pools.pop(key))
-                    self.end(key)  # a capture that failed may never have been ended
+            if not (pool := self._pools.get(key)):
+                return
+            pool.graphs -= 1
+            pool.used_on.add(pool.arena._streams.lasting(current_stream))
+            if pool.graphs:
+                return
+            self._finished.append(self._pools.pop(key))
+            unended = self._capturing.pop(key, None)  # a capture that failed
+        if unended is not None:
+            after_capture(pool.arena, unended)
+        self.release_finished()
 
     def release_finished(self) -> None:
         with self._lock:
-            if not self._capturing:
-                pools, self._finished = self._finished, []
-                self._finished += [pool for pool in pools if not _release(pool)]
+            if self._capturing:
+                return
+            pools, self._finished = self._finished, []
+        refused = [pool for pool in pools if not _release(pool)]
+        with self._lock:
+            self._finished += refused
 
 
 def _release(pool: _Pool) -> bool:
@@ -81,10 +83,9 @@ def _release(pool: _Pool) -> bool:
     if not heap.usable:
         return True
     try:
-        if any(map(heap.capturing, {engine.stream.handle, *pool.captured_on})):
-            return False
         # A replay may still be running, on any stream.
-        engine.device.synchronize(None, check=False)
+        if any(map(heap.capturing, pool.captured_on)) or not engine.supply.wait_for_device():
+            return False
         # A graph's outputs outlive it, and are used where it was replayed, with no record_stream.
         for block in heap.live_blocks():
             if block.framework and heap.streams_of(block.id)[0] in pool.captured_on:

@@ -14,6 +14,9 @@ from arena_core._native import Heap
 from arena_core.errors import ArenaError
 from arena_core.policy import Policy
 
+# Stands for a CUDA stream whose handle may be destroyed. Waiting for it waits for the device.
+EVERY_STREAM = 3
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -139,6 +142,14 @@ class Device(ABC):
     @abstractmethod
     def handle_of(self, stream: object, *, allocating: bool = False) -> int:
         """Return the handle of a stream object of ours or of a framework's."""
+
+    def owner_of(self, stream: object, handle: int) -> object:
+        """Return an object that keeps the stream from being destroyed, or None."""
+        return stream
+
+    def stand_in_for(self, handle: int) -> int:
+        """Return a lasting stream that follows this one, which may be destroyed later."""
+        return EVERY_STREAM
 
     @abstractmethod
     def synchronize(self, streams: Iterable[int] | None, *, check: bool = True) -> None:

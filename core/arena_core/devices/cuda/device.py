@@ -6,11 +6,11 @@ import contextlib
 import functools
 import logging
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from arena_core import _native
-from arena_core.devices.base import Stream, shortest_period
+from arena_core.devices.base import EVERY_STREAM, Stream, shortest_period
 from arena_core.devices.cuda.driver import (
     CAPTURE_IMPLICIT,
     LEGACY_STREAM,
@@ -19,6 +19,7 @@ from arena_core.devices.cuda.driver import (
     Context,
     Driver,
 )
+from arena_core.devices.cuda.owners import current_streams, is_owner
 from arena_core.devices.cuda.segments import CudaSegments
 from arena_core.devices.host.pages import system_memory
 from arena_core.errors import ArenaError, DeviceError
@@ -59,6 +60,20 @@ def _destroy_stream(context: Context, handle: int) -> None:
         driver("cuStreamDestroy", handle)
 
 
+@contextlib.contextmanager
+def _event_on(driver: Driver, stream: int) -> Iterator[object]:
+    """Record an event. It is made in the stream's own context, which may be another GPU's."""
+    with contextlib.ExitStack() as cleanup:
+        driver("cuCtxPushCurrent", driver("cuStreamGetCtx", stream))
+        try:
+            event = driver("cuEventCreate", driver.api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            cleanup.callback(driver.api.cuEventDestroy, event)
+            driver("cuEventRecord", event, stream)
+        finally:
+            driver.api.cuCtxPopCurrent()
+        yield event
+
+
 class CudaDevice(CudaSegments):
     def __init__(self, name: str) -> None:
         """Open the GPU with this ordinal or UUID. That makes no context yet."""
@@ -72,6 +87,7 @@ class CudaDevice(CudaSegments):
         self.uuid = uuids[self.ordinal]
         self.model = driver("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
         self.uses_host_memory = bool(self.attribute("INTEGRATED"))
+        self._own_streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
 
     def memory(self) -> tuple[int, int]:
         if self.uses_host_memory:  # the driver's figure leaves out memory that Linux can reclaim
@@ -87,7 +103,9 @@ class CudaDevice(CudaSegments):
             self.idle(self._transfers)
 
     def new_stream(self) -> Stream:
-        return CudaStream(self.context)
+        stream = CudaStream(self.context)
+        self._own_streams[stream.handle] = stream
+        return stream
 
     def handle_of(self, stream: Any, *, allocating: bool = False) -> int:
         if hasattr(stream, "__cuda_stream__"):
@@ -106,18 +124,38 @@ class CudaDevice(CudaSegments):
         # The legacy stream waits for every per-thread one, so it can stand in for them.
         return LEGACY_STREAM if handle in (0, PER_THREAD_STREAM) else handle
 
+    def owner_of(self, stream: object, handle: int) -> object:
+        if own := self._own_streams.get(handle):
+            return own
+        if is_owner(stream) and not isinstance(stream, self.driver.api.CUstream):
+            return stream
+        if handle == LEGACY_STREAM:
+            return self
+        named = (each for each in current_streams(self.ordinal) if self.handle_of(each) == handle)
+        return next(filter(is_owner, named), None)
+
+    def stand_in_for(self, handle: int) -> int:
+        with self.context.bound() as driver:
+            flags = int(driver("cuStreamGetFlags", handle))
+        non_blocking = flags & int(driver.api.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        return EVERY_STREAM if non_blocking else LEGACY_STREAM
+
     def synchronize(self, streams: Iterable[int] | None, *, check: bool = True) -> None:
         try:
             with self.context.bound() as driver:
-                if streams is None:
-                    driver("cuCtxSynchronize")
-                for stream in set(streams or ()):
-                    driver("cuStreamSynchronize", stream)
+                for stream in {EVERY_STREAM} if streams is None else set(streams):
+                    if stream == EVERY_STREAM:
+                        driver("cuCtxSynchronize")
+                    else:
+                        driver("cuStreamSynchronize", stream)
         except DeviceError:
             if check:
                 raise
 
     def idle(self, stream: int) -> bool:
+        if stream == EVERY_STREAM:  # the driver has no query for a whole context
+            self.synchronize(None)
+            return True
         with self.context.bound() as driver:
             status = int(driver.api.cuStreamQuery(stream)[0])
         if status != NOT_READY:
@@ -129,6 +167,8 @@ class CudaDevice(CudaSegments):
 
     def _capture_of(self, stream: int) -> int | None:
         """Return the number of a stream's capture: 0 for none, None if the stream is unusable."""
+        if stream == EVERY_STREAM:
+            return 0
         with self.context.bound() as driver:
             status, state, number, *_ = driver.api.cuStreamGetCaptureInfo(stream)
         if int(status) == CAPTURE_IMPLICIT:  # the legacy stream, while a blocking one captures
@@ -146,14 +186,12 @@ class CudaDevice(CudaSegments):
             others = {stream for stream in others if self._capture_of(stream) == capture}
             if not others:
                 continue
-            with self.context.bound() as driver:
-                event = driver("cuEventCreate", driver.api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-                try:
-                    driver("cuEventRecord", event, source)
-                    for waiter in others:
-                        driver("cuStreamWaitEvent", waiter, event, 0)
-                finally:
-                    driver.api.cuEventDestroy(event)
+            if EVERY_STREAM in (source, *others):  # it has no handle, so the host waits instead
+                self.synchronize([source])
+                continue
+            with self.context.bound() as driver, _event_on(driver, source) as event:
+                for waiter in others:
+                    driver("cuStreamWaitEvent", waiter, event, 0)
 
     def read(self, host: int, address: int, nbytes: int) -> None:
         with self.context.bound() as driver:
