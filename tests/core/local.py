@@ -36,9 +36,7 @@ class LocalSource:
             raise OutOfMemoryError("no room", used=self.held, limit=self.limit, over_quota=True)
         size = wanted if wanted <= room else least
         self.segments[number] = segment = (
-            Segment(number, size)
-            if private
-            else self._device.create(number, size, self._kind, zero=False, draft=False)
+            Segment(number, size) if private else self._create(number, size)
         )
         self.leases += 1
         try:
@@ -46,6 +44,12 @@ class LocalSource:
         except BaseException:
             self.give_back([number])
             raise
+
+    def _create(self, number, size):
+        # A broker is another process, so its calls cannot break a capture in this one.
+        on_host = self._device.ordinal is None
+        with contextlib.nullcontext() if on_host else self._device.context.bound():
+            return self._device.create(number, size, self._kind, zero=False, draft=False)
 
     def give_back(self, segment_ids):
         for segment in map(self.segments.pop, segment_ids):

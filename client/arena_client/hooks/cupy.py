@@ -84,15 +84,14 @@ def install(find: Callable[[int], Arena]) -> Callable[[], None]:
     allocator = _Allocator(cupy, find)
     undo = contextlib.ExitStack()
     for kind in (cupy.cuda.Stream, cupy.cuda.ExternalStream):
-        undo.enter_context(_announcing_captures(kind, allocator))
+        undo.callback(_announce_captures(kind, allocator))
     cupy.cuda.set_allocator(allocator)
     undo.callback(cupy.cuda.set_allocator, allocator.previous)
     return undo.close
 
 
-@contextlib.contextmanager
-def _announcing_captures(kind: Any, allocator: _Allocator) -> Iterator[None]:
-    """Wrap a stream class's capture methods, since CuPy tells its allocator nothing of them."""
+def _announce_captures(kind: Any, allocator: _Allocator) -> Callable[[], None]:
+    """Wrap a stream class's capture methods, which tell no allocator, and return the undoing."""
     begin, end = kind.begin_capture, kind.end_capture
     capturing: dict[int, Callable[[], None]] = {}  # by stream, what to call at the end
 
@@ -118,13 +117,13 @@ def _announcing_captures(kind: Any, allocator: _Allocator) -> Iterator[None]:
             if finish := capturing.pop(stream.ptr, None):
                 finish()
 
-    kind.begin_capture, kind.end_capture = begin_capture, end_capture
-    try:
-        yield
-    finally:
+    def unwrap() -> None:
         kind.begin_capture, kind.end_capture = begin, end
         while capturing:  # the arena can still detect the rest of these
             capturing.popitem()[1]()
+
+    kind.begin_capture, kind.end_capture = begin_capture, end_capture
+    return unwrap
 
 
 @contextlib.contextmanager
