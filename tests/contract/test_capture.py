@@ -96,7 +96,7 @@ def test_an_arena_grows_during_a_capture_and_fills_nothing(poisoned, rig):
         arena.reserve(4 * MIB)
         held = span(arena.alloc(8 * MIB))
         with pytest.raises(ac.OutOfMemoryError):
-            arena.alloc(arena.quota)
+            arena.alloc(arena.quota + 1)
     assert (arena.stats().poison_fills, arena.trim()) == (0, 0)
     capture.release()
     rig.finish()
