@@ -82,22 +82,22 @@ def running_out_of_memory_leaves_the_capture_whole():
 def two_threads_capture_at_once_into_pools_of_their_own():
     x, together = data(1), threading.Barrier(2, timeout=60)
 
-    def capture(_):
+    def capture(source):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin(capture_error_mode="thread_local")
             together.wait()
-            scratch = x.clone()
+            scratch = source.clone()
             y = scratch.clone()
             together.wait()
             graph.capture_end()
-        return graph, y, scratch.data_ptr()
+        return graph, y
 
     with ThreadPoolExecutor(2) as pool:
-        captures = list(pool.map(capture, range(2)))
+        captures = list(pool.map(capture, [x, x]))
     while captures:
         others = [data(7) for _ in range(20)]
-        graph, y, _ = captures.pop()
+        graph, y = captures.pop()
         graph.replay()
         assert holds(y, 1) and all(holds(other, 7) for other in others)
         del graph, y, others

@@ -64,9 +64,11 @@ def at_the_limit_another_stream_gets_it_after_the_reader():
 
 def an_allocation_does_not_wait_for_another_streams_collective():
     communication, compute = torch.cuda.Stream(), torch.cuda.Stream()
+    # The driver itself may wait when it maps memory, so each stream gets its room first. This is
+    # more than debug mode would quarantine.
     for stream in (communication, compute):
         with torch.cuda.stream(stream):
-            raw(20 * MIB)
+            raw(100 * MIB)
     torch.cuda.synchronize()
     with slow_gpu():
         with torch.cuda.stream(communication):
