@@ -4,7 +4,7 @@ On a GPU it is a plain PyTorch program, with a side stream for batches and an op
 
     arena-broker run --poison examples/torch_transformer.py --graph
 
-PyTorch's CPU allocator cannot be replaced, so there the parameters are moved into arena storage:
+On the CPU it shows how to move a model's parameters into arena storage, with no hook:
 
     python examples/torch_transformer.py --device cpu
 
