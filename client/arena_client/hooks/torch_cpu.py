@@ -95,8 +95,9 @@ def _replace_allocator() -> str:
     except RuntimeError as refusal:
         usual_words = str(refusal).splitlines()[0].rstrip(". ")
     bundled = Path(torch.__file__).parent / "lib" / "libc10.so"
+    libc10 = str(bundled) if bundled.exists() else bundled.name
     try:
-        _native.install_torch_cpu(str(bundled) if bundled.exists() else bundled.name)
+        _native.install_torch_cpu(libc10, torch.default_generator._cdata)
     except RuntimeError as reason:
         raise ArenaError(
             f"the CPU allocator of PyTorch {torch.__version__} cannot be replaced: {reason}"

@@ -79,6 +79,13 @@ class Hook {
     return last.has_value();
   }
 
+  // The same for a thread that must not take the GIL.
+  bool free_no_gil(u64 address) noexcept {
+    const std::optional<bool> last = heap.drop_address(address, 0);
+    if (last) heap.after_drop(*last);
+    return last.has_value();
+  }
+
   bool serves(nanobind::handle arena) const { return arena_.is(arena); }
 
   // The call sites that have allocated through this hook, and the unknown one. Needs the GIL.

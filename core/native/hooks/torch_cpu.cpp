@@ -10,6 +10,7 @@
 #include <link.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <sys/syscall.h>
 
 #include <chrono>
 #include <future>
@@ -45,6 +46,13 @@ struct VirtualTable {
   const void* is_simple_data_ptr;
   Deleter (*raw_deleter)(void* self);
   const void* copy_data;
+};
+
+// The start of c10::GeneratorImpl. It is only read, and only to compare a thread's number.
+struct Generator {
+  const void* virtual_table;
+  u64 reference_counts;
+  pthread_mutex_t mutex;
 };
 
 // An arena that serves, or that still holds tensors. Lookups take no lock, so an entry is never
@@ -92,6 +100,7 @@ struct State {
   void (*report_new)(void* profiler, void* pointer, size_t size);
   void (*report_delete)(void* profiler, void* pointer);
   void (*report_refusal)(void* profiler, size_t size);
+  const Generator* default_generator;
   std::atomic<Entry*> newest, serving;
   std::atomic<int> stalled_helpers;
 } state;
@@ -138,15 +147,26 @@ bool grow_on_a_helper(Entry& entry, u64 size) {
   return true;
 }
 
+// torch.multinomial allocates and frees under the generator's lock. torch.get_rng_state and
+// manual_seed wait for that lock with the GIL held, so its owner must not wait for the GIL.
+bool holds_generator_lock() {
+  const pthread_mutex_t& mutex = state.default_generator->mutex;
+  const int owner = __atomic_load_n(&mutex.__data.__owner, __ATOMIC_RELAXED);
+  return owner && owner == syscall(SYS_gettid);
+}
+
+bool may_wait_for_gil() { return is_python_thread() && !holds_generator_lock(); }
+
 // 0 if PyTorch's own allocator is to serve this one. Throws Refusal.
 u64 place(Entry& entry, u64 size) {
   Hook& hook = *entry.hook;
-  const bool has_python = is_python_thread();
+  const bool gil_is_safe = may_wait_for_gil();
   for (;;) {
-    const u64 address = has_python ? hook.try_alloc(size, kCpu) : hook.try_alloc_no_gil(size, kCpu);
+    const u64 address =
+        gil_is_safe ? hook.try_alloc(size, kCpu) : hook.try_alloc_no_gil(size, kCpu);
     if (address || growing || !hook.heap.usable() || !python_is_running()) return address;
     try {
-      if (has_python) {
+      if (gil_is_safe) {
         grow_here(hook, size);
       } else if (!grow_on_a_helper(entry, size)) {
         return 0;
@@ -161,9 +181,13 @@ u64 place(Entry& entry, u64 size) {
 void deallocate(void* pointer) {
   if (!pointer) return;
   state.report_delete(state.profiler, pointer);
+  const u64 address = reinterpret_cast<u64>(pointer);
+  const bool gil_is_safe = may_wait_for_gil();
   for (Entry* entry = state.newest; entry; entry = entry->older) {
     const Reference held = refer_to(entry);
-    if (held && held->hook->free(reinterpret_cast<u64>(pointer))) return held->release();
+    if (held && (gil_is_safe ? held->hook->free(address) : held->hook->free_no_gil(address))) {
+      return held->release();
+    }
   }
   state.stock_free(pointer);
 }
@@ -201,7 +225,7 @@ size_t symbol_size(const void* address) {
 }
 
 // Changes nothing unless this PyTorch has the layout that is declared above.
-void install_torch_cpu(const std::string& path) {
+void install_torch_cpu(const std::string& path, u64 default_generator) {
   void* c10 = dlopen(path.c_str(), RTLD_NOW | RTLD_NOLOAD);
   require(c10, "libc10.so is not loaded");
   using Getter = void* (*)();
@@ -230,6 +254,7 @@ void install_torch_cpu(const std::string& path) {
   method(state.report_refusal, "11OutOfMemoryEm");
   state.profiler = find<Getter>(c10, "_ZN3c1025profiledCPUMemoryReporterEv")();
   state.stock_free = find<Deleter>(c10, "_ZN3c108free_cpuEPv");
+  state.default_generator = reinterpret_cast<const Generator*>(default_generator);
   state.stock = state.replaced = *table;
   state.replaced.allocate = allocate;
   state.replaced.raw_deleter = [](void*) -> Deleter { return deallocate; };

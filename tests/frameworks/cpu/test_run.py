@@ -69,15 +69,18 @@ def test_a_correct_program_passes_debug_mode_to_its_very_end(run_program, tmp_pa
     assert f",{64 * 100 * 4}," in (tmp_path / "trace.csv").read_text()
 
 
-def test_daemon_threads_that_are_still_computing_do_not_abort_the_process(run_program):
+def test_threads_neither_deadlock_on_the_generator_nor_abort_at_exit(run_program):
     program = """
-        import threading, time, torch
+        import faulthandler, threading, time, torch
+        faulthandler.dump_traceback_later(30, exit=True)
         def prefetch():
             while True:
-                torch.ones(100_000).sum()
+                torch.multinomial(torch.ones(1000), 8, replacement=True)
         for _ in range(3):
             threading.Thread(target=prefetch, daemon=True).start()
-        time.sleep(0.2)
+        for _ in range(20):
+            time.sleep(0.002)
+            torch.get_rng_state()
     """
     output(run_program(program, "--debug"))
 

@@ -221,6 +221,6 @@ def test_a_caller_that_holds_the_gil_does_not_deadlock_with_its_thread(open_host
 
 def test_an_unknown_pytorch_is_declined_with_a_reason(open_host):
     with pytest.raises(RuntimeError, match="libc10 has no"):
-        _native.install_torch_cpu("libc.so.6")
+        _native.install_torch_cpu("libc.so.6", 0)
     with open_host().use("torch"), pytest.raises(RuntimeError, match="replaced it already"):
-        _native.install_torch_cpu("libc10.so")
+        _native.install_torch_cpu("libc10.so", 0)
