@@ -14,6 +14,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.hooks.programs import ROOT
@@ -53,7 +54,7 @@ def outcome_of(operator, sample):
     import torch
 
     inputs = tensors_in([sample.input, sample.args, sample.kwargs])
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     try:
         result = operator(sample.input, *sample.args, **sample.kwargs)
     except Exception as error:
@@ -85,7 +86,7 @@ def collect(options):
         if chosen and operator.supports_dtype(dtype, "cpu"):
             set_rng_seed(0)
             backward = dtype in operator.supported_backward_dtypes("cpu")
-            samples = operator.sample_inputs("cpu", dtype, requires_grad=backward)
+            samples = operator.sample_inputs("cpu", dtype, backward, set_seed=False)
             outcomes[operator.full_name] = [
                 outcome_of(operator, each) for each in itertools.islice(samples, options.samples)
             ]
@@ -111,8 +112,9 @@ def main(arguments):
         options.write.write_text(json.dumps(collect(options)))
         return 0
 
-    plain = collect_in_a_child([], arguments)
-    hooked = collect_in_a_child(["-m", "arena_cli", "run", "--device=host", "--poison"], arguments)
+    launchers = [[], ["-m", "arena_cli", "run", "--device=host", "--poison"]]
+    with ThreadPoolExecutor() as pool:
+        plain, hooked = pool.map(collect_in_a_child, launchers, [arguments] * 2)
     changed = Counter(
         name
         for name in plain

@@ -17,15 +17,17 @@ MODELS = ["llama", "distilbert/distilgpt2"]
 MODES = [[], ["--poison"], ["--debug"]]
 TOLERANCE = 0.1
 
-# Runs a program under the profiler, and prints the most tensor bytes that were live at once.
+# Runs a program under the profiler, and prints the peak of its "Total Allocated". That leaves out
+# memory-mapped files, such as safetensors weights, which no allocator places.
 PROFILED = """
-import itertools, runpy, sys, torch
+import runpy, sys, torch
 del sys.argv[0]
 with torch.profiler.profile(profile_memory=True) as profiler:
     runpy.run_path(sys.argv[0], run_name="__main__")
-events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-events.sort(key=lambda event: event.start_ns())
-print(max(itertools.accumulate(event.nbytes() for event in events)))
+events = profiler.profiler.kineto_results.experimental_event_tree()
+for event in events:
+    events += event.children
+print(max(getattr(event.extra_fields, "total_allocated", 0) for event in events))
 """
 
 
