@@ -6,19 +6,23 @@ the hook is installed once, and all that changes afterwards is which arena serve
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from arena_client.hooks import torch_limits
+from arena_client.hooks import torch_limits, torch_symbols
 from arena_client.hooks.growth import engine_of, make_room
+from arena_client.hooks.torch_fraction import Fractions
 from arena_client.hooks.torch_graphs import GraphPools
-from arena_client.hooks.torch_stats import Statistics
+from arena_client.hooks.torch_history import History
+from arena_client.hooks.torch_snapshot import snapshot
+from arena_client.hooks.torch_stats import Statistics, pool_for
 from arena_core import _native
+from arena_core.devices.cuda import peers
 from arena_core.errors import ArenaError
 
 if TYPE_CHECKING:
@@ -32,13 +36,6 @@ _SETTERS = {
     "set_release_pool": "arena_torch_release_pool",
 }
 
-# In libc10. Releases that only inherit the constructor have their base's, which does the same.
-_ERROR_TYPE = "_ZTIN3c1016OutOfMemoryErrorE"
-_ERROR_CONSTRUCTORS = [
-    f"_ZN3c10{name}C1ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
-    for name in ("16OutOfMemoryError", "5Error")
-]
-
 
 class Delegate:
     """Answers the native entry points. Arenas are found by ``find(gpu)``, or given to ``serve``."""
@@ -46,18 +43,46 @@ class Delegate:
     def __init__(self, torch: Any) -> None:
         self.find: Callable[[int], Arena] | None = None
         self.arenas: dict[int, Arena] = {}
-        self.statistics = Statistics(self.arenas)
+        self._history = History(torch)
+        self.statistics = Statistics(self.arenas, self._history.record)
+        self._fractions = Fractions(torch)
+        self._observers: list[Callable[[int, int, int, int], object]] = []
         self._torch = torch
         self._pools = GraphPools()
         self._finding = threading.RLock()
+
+    def connect(self, symbols: dict[str, int]) -> None:
+        """Give the native hook its callbacks, and take over PyTorch's questions about memory."""
+        callbacks = (  # in the order of Callbacks in torch.cpp
+            self._ensure_arena,
+            self.empty_cache,
+            self.begin_pool,
+            self.end_pool,
+            self.release_pool,
+            self._largest_block,
+            peers.require_access,
+            self._refused,
+            self._history.traced,
+        )
+        # atexit drops its arguments after the last handler has run, just before Python stops
+        # other threads. Dropping this one ends the native hook's calls into Python.
+        atexit.register(id, _native.connect_torch(symbols, callbacks))
+        self.statistics.install(self._torch)
+        self._history.install()
+        self._fractions.install()
+        self._torch._C._cuda_memorySnapshot = self._snapshot
+        self._torch._C._cuda_attach_out_of_memory_observer = self._observers.append
 
     def serve(self, arena: Arena) -> None:
         gpu = arena._device.ordinal
         assert gpu is not None
 
         def grow(size: int, stream: int) -> None:
-            with self.statistics.counting_refusals(gpu):
-                make_room(arena, size, stream)
+            try:
+                unlimited = functools.partial(make_room, arena, size, stream)
+                self._fractions.grow_within(gpu, engine_of(arena), size, unlimited)
+            finally:
+                self.statistics.update_segments(gpu, pool_for(size))
 
         _native.serve_torch(gpu, arena, grow)
         self.arenas[gpu] = arena
@@ -78,12 +103,39 @@ class Delegate:
                 "cannot be put back; enter use('torch') on an open arena for that GPU"
             )
 
+    def _ensure_arena(self, gpu: int) -> None:
+        self.find_arena(gpu)
+
+    def _largest_block(self, gpu: int) -> int:
+        """Return the largest workspace that cuDNN's autotuner may try."""
+        arena = self.find_arena(gpu)
+        engine = engine_of(arena)
+        counters, (free, total) = engine.heap.counters(), engine.device.memory()
+        unreserved = (
+            min(arena.quota, self._fractions.limit(gpu, total)) - counters["reserved_bytes"]
+        )
+        return max(counters["largest_free_bytes"], min(free, unreserved))
+
+    def _refused(self, gpu: int, size: int, stream: int) -> None:
+        self.statistics.count(gpu, "num_ooms", "num_alloc_retries", "num_sync_all_streams")
+        free, total = self._torch.cuda.mem_get_info(gpu)
+        self._history.record_refusal(gpu, size, stream, free)
+        for observer in self._observers:
+            observer(gpu, size, self._fractions.limit(gpu, total), free)
+
+    def _snapshot(self, request: tuple[int, ...] | None = None) -> dict[str, Any]:
+        for gpu in list(self.arenas):
+            self.statistics.update_segments(gpu)
+        return snapshot(self.arenas, self._history, self._torch.cuda.device_count(), request)
+
     def empty_cache(self) -> None:
         self._pools.release_finished()
-        for arena in list(self.arenas.values()):
+        for gpu, arena in list(self.arenas.items()):
             if arena._engine.usable:
                 with contextlib.suppress(ArenaError):  # no broker to give it to
                     engine_of(arena).trim(spare_reserved=True)
+                self.statistics.count(gpu, "num_sync_all_streams")
+                self.statistics.update_segments(gpu)
 
     def begin_pool(self, gpu: int, *pool: int) -> None:
         arena = self.find_arena(gpu)
@@ -129,33 +181,18 @@ def install() -> Delegate:
     allocator = memory.CUDAPluggableAllocator(path, "arena_torch_alloc", "arena_torch_free")
     library = ctypes.CDLL(path)
     for setter, symbol in _SETTERS.items():
-        getattr(allocator.allocator(), setter)(_address(library, symbol))
+        getattr(allocator.allocator(), setter)(torch_symbols.address(library, symbol))
     try:
         memory.change_current_allocator(allocator)
     except RuntimeError as error:
         raise ArenaError(f"{too_late}, and only once ({error})") from error
 
+    symbols, table = torch_symbols.link(torch, torch_symbols.open_torch(torch), library)
     delegate = Delegate(torch)
-    _native.set_torch_delegate(delegate, *_out_of_memory_error(torch))
-    delegate.statistics.install(torch)
+    delegate.connect(symbols)
+    table.apply()
     torch_limits.install(torch)
     return delegate
-
-
-def _address(library: ctypes.CDLL, symbol: str) -> int:
-    return ctypes.cast(getattr(library, symbol, 0), ctypes.c_void_p).value or 0
-
-
-def _out_of_memory_error(torch: Any) -> tuple[int, int]:
-    """Return the addresses of c10::OutOfMemoryError's constructor and type, or zeros."""
-    bundled = Path(torch.__file__).parent / "lib" / "libc10.so"
-    with contextlib.suppress(OSError):
-        c10 = ctypes.CDLL(str(bundled) if bundled.exists() else bundled.name)
-        for name in _ERROR_CONSTRUCTORS:
-            if all(found := (_address(c10, name), _address(c10, _ERROR_TYPE))):
-                return found
-    torch_limits.warn("running out of memory raises RuntimeError, not torch.OutOfMemoryError")
-    return 0, 0
 
 
 @contextlib.contextmanager

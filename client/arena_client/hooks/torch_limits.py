@@ -5,6 +5,7 @@ Left alone, these fail deep inside a training step with a message that names non
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
@@ -15,7 +16,7 @@ _log = logging.getLogger("arena")
 _NO_SHARING = (
     "CUDA tensors cannot be sent to another process; send tensor.cpu(), or use arena.publish()"
 )
-_NO_HISTORY = "memory snapshots and history are empty; `arena-broker run --record` makes a trace"
+_NO_POOLS = "torch.cuda.MemPool is unavailable: tensors stay in the arena, and a pool stays empty"
 
 
 @functools.cache
@@ -26,29 +27,33 @@ def warn(message: str) -> None:
 def install(torch: Any) -> None:
     import wrapt
 
-    _turn_off_cudnn_autotuning(torch)
+    _turn_off_pools(torch)
     wrapt.register_post_import_hook(_turn_off_compiled_graphs, "torch._inductor.cudagraph_trees")
     torch.UntypedStorage._share_cuda_ = _refuse_sharing
     torch.UntypedStorage._new_shared_cuda = staticmethod(_refuse_sharing)
 
-    native = torch._C
-    native._cuda_memorySnapshot = _instead(_NO_HISTORY, _empty_snapshot)
-    native._cuda_record_memory_history = _instead(_NO_HISTORY)
-    native._cuda_record_memory_history_legacy = _instead(_NO_HISTORY)
-    native._cuda_setMemoryFraction = _instead("a memory fraction is ignored; set a quota")
-    native._cuda_getMemoryFraction = lambda gpu: 1.0
 
+def _turn_off_pools(torch: Any) -> None:
+    """A pool is a part of PyTorch's own allocator. Programs that only group tensors run on."""
 
-def _instead(message: str, result: Callable[[], object] = lambda: None) -> Callable[..., object]:
-    def replacement(*args: object, **keywords: object) -> object:
-        warn(message)
-        return result()
+    class MemPool:
+        def __init__(self, allocator: object = None, *args: object, **keywords: object) -> None:
+            warn(_NO_POOLS)
+            if allocator is not None:  # the program needs that allocator's kind of memory
+                raise RuntimeError("arena-broker: a MemPool cannot have an allocator of its own")
+            self.id = torch.cuda.graph_pool_handle()
 
-    return replacement
+        def use_count(self) -> int:
+            return 1
 
+        def snapshot(self, include_traces: bool = True) -> list[object]:
+            return []
 
-def _empty_snapshot() -> dict[str, list[object]]:
-    return {"segments": [], "device_traces": []}
+    def use_mem_pool(pool: MemPool, device: object = None) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    for module in (torch.cuda, torch.cuda.memory):
+        module.MemPool, module.use_mem_pool = MemPool, use_mem_pool
 
 
 def _refuse_sharing(*args: object, **keywords: object) -> NoReturn:
@@ -56,8 +61,8 @@ def _refuse_sharing(*args: object, **keywords: object) -> NoReturn:
     raise RuntimeError(f"arena-broker: {_NO_SHARING}")
 
 
-def _turn_off_cudnn_autotuning(torch: Any) -> None:
-    """It asks the allocator for its largest free block, which a pluggable one cannot be asked."""
+def turn_off_cudnn_autotuning(torch: Any) -> None:
+    """It asks for the largest free block, which fails unless that call is replaced."""
     set_benchmark = torch._C._set_cudnn_benchmark
 
     def keep_off(wanted: bool) -> None:

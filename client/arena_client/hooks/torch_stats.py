@@ -1,56 +1,90 @@
-"""Answers PyTorch's memory statistics, which a pluggable allocator lacks, from the arena's."""
+"""Answers PyTorch's memory statistics, which a pluggable allocator lacks.
+
+The native hook counts PyTorch's blocks. Segments are counted here, by comparing the arena's
+mappings with those seen last: after each growth and trim, and whenever the figures are read.
+"""
 
 from __future__ import annotations
 
-import contextlib
-from collections import Counter
-from collections.abc import Iterator, Mapping
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from arena_client.hooks.growth import engine_of
-from arena_core._native import COUNTERS
-from arena_core.errors import OutOfMemoryError
+from arena_core import _native, address_space
+from arena_core.sizes import MIB
 
 if TYPE_CHECKING:
     from arena_client.arena import Arena
 
-# Each of PyTorch's figures, and the counters that give its current and its peak value.
-_LIVE, _BLOCKS = ("live_bytes", "peak_live_bytes"), ("live_blocks", "live_blocks")
-_FIGURES = {
-    "allocated_bytes": _LIVE,
-    "active_bytes": _LIVE,
-    "requested_bytes": _LIVE,
-    "reserved_bytes": ("reserved_bytes", "peak_reserved_bytes"),
-    "allocation": _BLOCKS,
-    "active": _BLOCKS,
-    "segment": ("segments", "segments"),
+# In the order of core/native/hooks/torch_cuda_figures.h.
+_FIELDS = ("current", "peak", "allocated", "freed")
+_POOLS = ("all", "small_pool", "large_pool")
+_BLOCK_FIGURES = {
+    "allocation": 0,
+    "active": 0,
+    "allocated_bytes": 1,
+    "active_bytes": 1,
+    "requested_bytes": 2,
 }
-_UNUSED_FIGURES = ("inactive_split", "inactive_split_bytes")
-_UNUSED_COUNTS = (
+# PyTorch leaves the inactive_split figures at zero for its own expandable segments too.
+_SEGMENT_FIGURES = ("segment", "reserved_bytes", "inactive_split", "inactive_split_bytes")
+_COUNTS = (
     "num_alloc_retries",
+    "num_ooms",
+    "num_oom_rejections",
     "num_sync_all_streams",
     "num_device_alloc",
     "num_device_free",
 )
 
 
-def _figure(current: int = 0, peak: int = 0) -> dict[str, int]:
-    return {"current": current, "peak": peak, "allocated": 0, "freed": 0}
+def pool_for(size: int) -> str:
+    return "small_pool" if size <= MIB else "large_pool"
 
 
-def _by_pool(current: int = 0, peak: int = 0) -> dict[str, dict[str, int]]:
-    return {"all": _figure(current, peak), "large_pool": _figure(), "small_pool": _figure()}
+def mappings_of(arena: Arena | None) -> list[address_space.Mapping]:
+    return engine_of(arena).supply.space.all() if arena else []
+
+
+def _zeros() -> dict[str, int]:
+    return dict.fromkeys(_FIELDS, 0)
+
+
+class _Segments:
+    """One GPU's segments. Each counts towards the pool of the request that it was leased for."""
+
+    def __init__(self) -> None:
+        self.pools: dict[address_space.Mapping, str] = {}
+        self.figures = {(name, pool): _zeros() for name in _SEGMENT_FIGURES for pool in _POOLS}
+        self.counts = dict.fromkeys(_COUNTS, 0)
+
+    def count(self, mapping: address_space.Mapping, pool: str, sign: int) -> None:
+        self.counts["num_device_alloc" if sign > 0 else "num_device_free"] += 1
+        for name, amount in (("segment", 1), ("reserved_bytes", mapping.size)):
+            for figure in (self.figures[name, "all"], self.figures[name, pool]):
+                figure["current"] += sign * amount
+                figure["allocated" if sign > 0 else "freed"] += amount
+                figure["peak"] = max(figure["peak"], figure["current"])
 
 
 class Statistics:
-    def __init__(self, arenas: Mapping[int, Arena]) -> None:
+    """``record(action, gpu, address, size)`` is told of each segment that comes or goes."""
+
+    def __init__(
+        self, arenas: Mapping[int, Arena], record: Callable[[str, int, int, int], None]
+    ) -> None:
         self._arenas = arenas
-        self._refusals: Counter[int] = Counter()
+        self._record = record
+        self._segments: defaultdict[int, _Segments] = defaultdict(_Segments)
         self._earlier_peaks: Counter[Arena] = Counter()
+        self._lock = threading.RLock()
 
     def install(self, torch: Any) -> None:
         """Replace the private functions, so that public ones already imported by name follow."""
-        torch._C._cuda_memoryStats = torch._C._accelerator_getDeviceStats = self._read
+        torch._C._cuda_memoryStats = self._read
+        torch._C._accelerator_getDeviceStats = self._read
         torch._C._cuda_resetPeakMemoryStats = self._reset_peaks
         torch._C._accelerator_resetPeakStats = self._reset_peaks
         torch._C._cuda_resetAccumulatedMemoryStats = self._reset_accumulated
@@ -62,35 +96,57 @@ class Statistics:
     def peak_before_reset(self, arena: Arena) -> int:
         return self._earlier_peaks[arena]
 
-    @contextlib.contextmanager
-    def counting_refusals(self, gpu: int) -> Iterator[None]:
-        try:
-            yield
-        except OutOfMemoryError:
-            self._refusals[gpu] += 1
-            raise
+    def count(self, gpu: int, *names: str) -> None:
+        with self._lock:
+            for name in names:
+                self._segments[gpu].counts[name] += 1
+
+    def update_segments(self, gpu: int, pool: str = "large_pool") -> None:
+        with self._lock:
+            segments, mapped = self._segments[gpu], set(mappings_of(self._arenas.get(gpu)))
+            gone, new = segments.pools.keys() - mapped, mapped - segments.pools.keys()
+            changes = [(each, segments.pools.pop(each), -1) for each in gone]
+            changes += [(each, segments.pools.setdefault(each, pool), 1) for each in new]
+            for mapping, its_pool, sign in changes:
+                segments.count(mapping, its_pool, sign)
+                action = "segment_map" if sign > 0 else "segment_unmap"
+                self._record(action, gpu, mapping.address, mapping.size)
 
     def _read(self, gpu: int) -> dict[str, Any]:
-        arena = self._arenas.get(gpu)
-        counters = arena._engine.counters() if arena else dict.fromkeys(COUNTERS, 0)
-        return {
-            **{
-                name: _by_pool(counters[current], counters[peak])
-                for name, (current, peak) in _FIGURES.items()
-            },
-            **{name: _by_pool() for name in _UNUSED_FIGURES},
-            **dict.fromkeys(_UNUSED_COUNTS, 0),
-            "oversize_allocations": _figure(),
-            "oversize_segments": _figure(),
-            "max_split_size": -1,
-            "num_ooms": self._refusals[gpu],
+        blocks = dict(zip(_POOLS, _native.torch_figures(gpu, False, False), strict=True))
+        stats: dict[str, Any] = {
+            name: {pool: dict(zip(_FIELDS, blocks[pool][row], strict=True)) for pool in _POOLS}
+            for name, row in _BLOCK_FIGURES.items()
         }
+        with self._lock:
+            self.update_segments(gpu)
+            segments = self._segments[gpu]
+            for name in _SEGMENT_FIGURES:
+                stats[name] = {pool: dict(segments.figures[name, pool]) for pool in _POOLS}
+            return {
+                **stats,
+                **segments.counts,
+                "oversize_allocations": _zeros(),
+                "oversize_segments": _zeros(),
+                "max_split_size": -1,
+                "reserved_bytes_by_private_pools": {},
+            }
 
     def _reset_peaks(self, gpu: int) -> None:
+        _native.torch_figures(gpu, True, False)
+        with self._lock:
+            self.update_segments(gpu)
+            for figure in self._segments[gpu].figures.values():
+                figure["peak"] = figure["current"]
         if arena := self._arenas.get(gpu):
             heap = engine_of(arena).heap
             self._earlier_peaks |= Counter({arena: heap.counters()["peak_live_bytes"]})
             heap.reset_peaks()
 
     def _reset_accumulated(self, gpu: int) -> None:
-        self._refusals[gpu] = 0
+        _native.torch_figures(gpu, False, True)
+        with self._lock:
+            self.update_segments(gpu)
+            self._segments[gpu].counts = dict.fromkeys(_COUNTS, 0)
+            for figure in self._segments[gpu].figures.values():
+                figure.update(allocated=0, freed=0)

@@ -1,13 +1,15 @@
 // PyTorch's pluggable CUDA allocator. The signatures are those in CUDAPluggableAllocator.h.
 //
 // PyTorch passes no context and never lets go of an allocator, so the state here is the process's,
-// and is never destroyed. What is rare (graph pools, empty_cache) goes to a Python object, the
-// delegate: see arena_client/hooks/torch.py.
+// and is never destroyed. Everything rare goes to callbacks from arena_client/hooks/torch.py.
 #include <cxxabi.h>
+#include <nanobind/stl/array.h>
 
 #include <functional>
+#include <thread>
 
 #include "hook.h"
+#include "torch_cuda_figures.h"
 
 namespace nb = nanobind;
 
@@ -17,30 +19,114 @@ namespace arena {
 namespace {
 
 using PoolId = std::pair<unsigned long long, unsigned long long>;
+using DeviceIndex = std::int8_t;
 
-constexpr int kMaxDevices = 128;  // PyTorch numbers them with a signed byte
+constexpr int kMaxDevices = 128;
 constexpr Stream kLegacyStream = 1, kPerThreadStream = 2;
+constexpr char kInterrupted[] = "interrupted";
+constexpr int kDeviceToDevice = 3;  // a cudaMemcpyKind
 
-// Enough of c10::OutOfMemoryError to throw one without linking to PyTorch.
+// Enough of c10's types to call it without linking to PyTorch.
 struct SourceLocation {
   const char *function, *file;
   u32 line;
 };
-using ErrorConstructor = void (*)(void* error, SourceLocation, std::string message);
-constexpr size_t kErrorBytes = 1024;  // several times its size
+struct CudaDevice {
+  explicit CudaDevice(int device) : index(device) {}
+  std::int8_t type = 1;
+  DeviceIndex index;
+};
+constexpr size_t kErrorBytes = 1024;  // several times the size of c10::OutOfMemoryError
+
+// PyTorch's and the CUDA runtime's. Each is null if it was not found: see torch_symbols.py.
+struct {
+  void (*construct_error)(void* error, SourceLocation, std::string message);
+  std::type_info* error_type;
+  bool (*profiling)();
+  void (*report_usage)(void*, std::int64_t change, size_t in_use, size_t reserved, CudaDevice);
+  void (*report_refusal)(std::int64_t size, size_t in_use, size_t reserved, CudaDevice);
+  void (*raw_delete)(void* allocator, void*);
+  void (*enable_peer_access)(void* allocator, DeviceIndex, DeviceIndex);
+  int (*copy)(void*, const void*, size_t, int kind, CUstream_st*);
+  int (*copy_peer)(void*, int, const void*, int, size_t, CUstream_st*);
+  int (*malloc)(void**, size_t);
+  int (*free)(void*);
+} torch;
+
+struct Callbacks {
+  nb::handle find_arena, empty_cache, begin_pool, end_pool, release_pool, largest_block,
+      peer_enabled, refused, traced;
+} callbacks;
 
 struct Entry {
   Hook hook;
   Entry* const older;
 };
 
-struct State {
-  PyObject* delegate;
-  ErrorConstructor construct_error;
-  std::type_info* error_type;
+struct {
   std::atomic<Entry*> newest;  // every arena that has served, since its tensors may outlive that
   std::atomic<Entry*> serving[kMaxDevices];
+  std::atomic<bool> tracing, exiting;
+  std::atomic<int> visitors;
 } state;
+
+TorchFigures figures[kMaxDevices];
+
+// Python ends a thread that takes the GIL during shutdown, which aborts the process if C++ frames
+// are on its stack. So a thread holds a visit while it calls Python, and shutdown waits for it.
+struct Visit {
+  Visit() { ++state.visitors; }
+  ~Visit() { --state.visitors; }
+  bool admitted() const { return callbacks.find_arena && !state.exiting && python_is_running(); }
+};
+
+void end_visits(void*) noexcept {
+  using namespace std::chrono_literals;
+  state.exiting = true;
+  const nb::gil_scoped_release released;
+  const auto deadline = std::chrono::steady_clock::now() + 5s;
+  do {
+    std::this_thread::sleep_for(2ms);  // at least once, for threads that are naming a call site
+  } while (state.visitors && std::chrono::steady_clock::now() < deadline);
+}
+
+int raise_pending(void* exception) {
+  const nb::object error = nb::steal(static_cast<PyObject*>(exception));
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  return -1;
+}
+
+// Returns the callback's result, or 0 for None and during shutdown. Throws Refusal.
+template <class... Args>
+u64 ask(nb::handle callback, Args... args) {
+  const Visit visit;
+  if (!visit.admitted()) return 0;
+  const InPython in_python;
+  try {
+    const nb::object result = callback(args...);
+    return result.is_none() ? 0 : nb::cast<u64>(result);
+  } catch (const nb::python_error& error) {
+    if (error.matches(PyExc_Exception)) {
+      throw Refusal{nb::str(error.value()).c_str(), error.matches(PyExc_MemoryError)};
+    }
+    // KeyboardInterrupt cannot pass through PyTorch, so it is raised when Python next runs.
+    Py_AddPendingCall(raise_pending, error.value().inc_ref().ptr());
+    throw Refusal{kInterrupted};
+  }
+}
+
+// PyTorch calls some entry points from destructors, so a failure is printed and not thrown.
+template <class... Args>
+u64 tell(nb::handle callback, Args... args) {
+  try {
+    return ask(callback, args...);
+  } catch (const Refusal& refusal) {
+    if (refusal.message != kInterrupted) {
+      std::fprintf(stderr, "arena-broker: in the PyTorch hook: %s\n", refusal.message.c_str());
+    }
+    return 0;
+  }
+}
 
 Stream handle_of(CUstream_st* stream) {
   const Stream handle = reinterpret_cast<Stream>(stream);
@@ -51,58 +137,82 @@ Stream handle_of(CUstream_st* stream) {
   if (!refusal.out_of_memory) throw std::runtime_error("arena-broker: " + refusal.message);
   // Libraries that look for a batch size that fits match these first words.
   const std::string message = "CUDA out of memory. arena-broker: " + refusal.message;
-  if (!state.construct_error) throw std::runtime_error(message);
+  if (!torch.construct_error) throw std::runtime_error(message);
   void* error = abi::__cxa_allocate_exception(kErrorBytes);
-  state.construct_error(error, {__func__, __FILE__, __LINE__}, message);
-  abi::__cxa_throw(error, state.error_type,
+  torch.construct_error(error, {__func__, __FILE__, __LINE__}, message);
+  abi::__cxa_throw(error, torch.error_type,
                    [](void* thrown) { static_cast<std::exception*>(thrown)->~exception(); });
 }
 
-Hook& hook_for(int device) {
-  if (device < 0 || device >= kMaxDevices) throw Refusal{"there is no such GPU"};
-  for (;;) {
-    Entry* entry = state.serving[device].load(std::memory_order_acquire);
-    if (entry && entry->hook.heap.usable()) return entry->hook;
-    if (!state.delegate || !python_is_running()) throw Refusal{"no arena is open"};
-    const InPython in_python;
-    try {
-      nb::handle(state.delegate).attr("find_arena")(device);
-    } catch (const nb::python_error& error) {
-      throw Refusal{nb::str(error.value()).c_str(), error.matches(PyExc_MemoryError)};
+Hook* hook_for(int device) {
+  Entry* entry = state.serving[device].load(std::memory_order_acquire);
+  return entry && entry->hook.heap.usable() ? &entry->hook : nullptr;
+}
+
+u64 reserved_on(int device) {
+  Hook* hook = hook_for(device);
+  return hook ? hook->heap.counters().reserved_bytes : 0;
+}
+
+[[gnu::noinline]] void* alloc_slowly(size_t size, int device, Stream stream) {
+  for (const Visit visit; visit.admitted(); ask(callbacks.find_arena, device)) {
+    if (Hook* hook = hook_for(device)) {
+      const u64 address = size <= kMaxBlockBytes ? hook->try_alloc(size, stream) : 0;
+      return reinterpret_cast<void*>(address ? address : hook->alloc_growing(size, stream));
     }
+  }
+  // Growing an arena needs Python. The last finalizers get what does not fit from CUDA itself.
+  void* pointer = nullptr;
+  if (torch.malloc && !torch.malloc(&pointer, size)) return pointer;
+  throw Refusal{"an arena cannot grow while Python is shutting down", true};
+}
+
+// Tells the statistics, the profiler and the history of an allocation (1) or a free (-1).
+template <int sign>
+void announce(void* pointer, size_t size, int device, CUstream_st* stream) {
+  const u64 in_use = figures[device].count<sign>(size);
+  if (torch.profiling && torch.profiling()) {
+    const std::int64_t change = sign * TorchFigures::rounded(size);
+    torch.report_usage(pointer, change, in_use, reserved_on(device), CudaDevice(device));
+  }
+  if (state.tracing.load(std::memory_order_relaxed)) {
+    tell(callbacks.traced, sign > 0, device, u64(pointer), size, u64(stream));
   }
 }
 
-// PyTorch calls some of these from destructors, so a failure is printed and not thrown.
-template <class... Args>
-void tell_delegate(const char* method, Args... args) noexcept {
-  if (!state.delegate || !python_is_running()) return;
-  const InPython in_python;
-  const auto call = [&] { return nb::getattr(state.delegate, method)(args...).release().ptr(); };
-  if (!nb::steal(guarded(call))) PyErr_WriteUnraisable(state.delegate);
+int checked(int device) {
+  if (device < 0 || device >= kMaxDevices) throw nb::value_error("there is no such GPU");
+  return device;
 }
 
-void set_torch_delegate(nb::object delegate, u64 error_constructor, u64 error_type) {
-  state.construct_error = reinterpret_cast<ErrorConstructor>(error_constructor);
-  state.error_type = reinterpret_cast<std::type_info*>(error_type);
-  state.delegate = delegate.release().ptr();
+nb::capsule connect_torch(nb::dict symbols, std::array<nb::object, 9> given) {
+#define FIND(name) torch.name = decltype(torch.name)(nb::cast<u64>(symbols[#name]))
+  FIND(construct_error), FIND(error_type), FIND(profiling), FIND(report_usage);
+  FIND(report_refusal), FIND(raw_delete), FIND(enable_peer_access);
+  FIND(copy), FIND(copy_peer), FIND(malloc), FIND(free);
+#undef FIND
+  callbacks = std::apply([](auto&... each) { return Callbacks{each.release()...}; }, given);
+  return nb::capsule(&state, end_visits);
 }
 
 void serve_torch(int device, nb::object arena, nb::object make_room) {
-  if (device < 0 || device >= kMaxDevices) throw nb::value_error("there is no such GPU");
   Entry* entry = state.newest;
   while (entry && !entry->hook.serves(arena)) entry = entry->older;
   if (!entry) {
     entry = new Entry{{std::move(arena), std::move(make_room), Space::kShared}, state.newest};
     state.newest = entry;
   }
-  state.serving[device] = entry;
+  state.serving[checked(device)] = entry;
 }
 
 }  // namespace
 
 void bind_torch_hook(nb::module_& module) {
-  module.def("set_torch_delegate", set_torch_delegate).def("serve_torch", serve_torch);
+  module.def("connect_torch", connect_torch).def("serve_torch", serve_torch);
+  module.def("trace_torch", [](bool on) { state.tracing = on; });
+  module.def("torch_figures", [](int device, bool reset_peaks, bool reset_totals) {
+    return figures[checked(device)].read(reset_peaks, reset_totals);
+  });
 }
 
 #pragma GCC visibility push(default)
@@ -111,17 +221,29 @@ extern "C" {
 void* arena_torch_alloc(size_t size, int device, CUstream_st* stream) {
   if (!size) return nullptr;  // as PyTorch's own allocator does
   try {
-    Hook& hook = hook_for(device);
-    const u64 address = size <= kMaxBlockBytes ? hook.try_alloc(size, handle_of(stream)) : 0;
-    return reinterpret_cast<void*>(address ? address : hook.alloc_growing(size, handle_of(stream)));
+    Hook* hook = size <= kMaxBlockBytes ? hook_for(device) : nullptr;
+    void* pointer = reinterpret_cast<void*>(hook ? hook->try_alloc(size, handle_of(stream)) : 0);
+    if (!pointer) pointer = alloc_slowly(size, device, handle_of(stream));
+    announce<1>(pointer, size, device, stream);
+    return pointer;
   } catch (const Refusal& refusal) {
+    if (refusal.out_of_memory) {
+      if (torch.report_refusal) {
+        const u64 in_use = figures[device].bytes_in_use();
+        torch.report_refusal(size, in_use, reserved_on(device), CudaDevice(device));
+      }
+      tell(callbacks.refused, device, size, u64(stream));
+    }
     throw_to_torch(refusal);
   }
 }
 
-void arena_torch_free(void* pointer, size_t, int, CUstream_st*) {
-  Entry* entry = pointer ? state.newest.load() : nullptr;
+void arena_torch_free(void* pointer, size_t size, int device, CUstream_st* stream) {
+  if (!pointer) return;
+  announce<-1>(pointer, size, device, stream);  // before another thread can be given the address
+  Entry* entry = state.newest;
   while (entry && !entry->hook.free(reinterpret_cast<u64>(pointer))) entry = entry->older;
+  if (!entry && state.exiting && torch.free) torch.free(pointer);
 }
 
 void arena_torch_record_stream(void* pointer, CUstream_st* stream) {
@@ -130,19 +252,46 @@ void arena_torch_record_stream(void* pointer, CUstream_st* stream) {
   }
 }
 
-void arena_torch_empty_cache() { tell_delegate("empty_cache"); }
+void arena_torch_empty_cache() { tell(callbacks.empty_cache); }
 
 // The arena asks the driver which streams are capturing, so it needs no filter.
 void arena_torch_begin_pool(int device, PoolId pool, std::function<bool(CUstream_st*)>) {
-  tell_delegate("begin_pool", device, pool.first, pool.second);
+  tell(callbacks.begin_pool, device, pool.first, pool.second);
 }
 
 void arena_torch_end_pool(int device, PoolId pool) {
-  tell_delegate("end_pool", device, pool.first, pool.second);
+  tell(callbacks.end_pool, device, pool.first, pool.second);
 }
 
 void arena_torch_release_pool(int device, PoolId pool) {
-  tell_delegate("release_pool", device, pool.first, pool.second);
+  tell(callbacks.release_pool, device, pool.first, pool.second);
+}
+
+// The rest replace virtual functions that have no setter, so each takes the allocator first.
+
+void arena_torch_cache_info(void*, DeviceIndex device, size_t* largest) {
+  *largest = std::max<size_t>(*largest, tell(callbacks.largest_block, int{device}));
+}
+
+// Every empty allocation is the null pointer, and PyTorch's table holds that only once.
+void arena_torch_raw_delete(void* allocator, void* pointer) {
+  if (pointer) torch.raw_delete(allocator, pointer);
+}
+
+void arena_torch_enable_peer_access(void* allocator, DeviceIndex device, DeviceIndex owner) {
+  torch.enable_peer_access(allocator, device, owner);
+  try {
+    ask(callbacks.peer_enabled, int{device}, int{owner});
+  } catch (const Refusal& refusal) {
+    throw_to_torch(refusal);
+  }
+}
+
+// Without peer access, only the peer call can copy mapped memory between GPUs.
+int arena_torch_copy(void*, void* to, int to_device, const void* from, int from_device, size_t size,
+                     CUstream_st* stream, bool peers) {
+  if (peers || to_device == from_device) return torch.copy(to, from, size, kDeviceToDevice, stream);
+  return torch.copy_peer(to, to_device, from, from_device, size, stream);
 }
 
 }  // extern "C"

@@ -18,7 +18,7 @@ NOT_READY, CAPTURE_IMPLICIT = 600, 906
 
 _OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE = 2, 3, 100
 _CAPTURE_ERRORS = range(900, 909)
-_STICKY_ERRORS = {214, 700, 702, 710, *range(714, 720)}
+_STICKY_ERRORS = {214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911}
 _FORKED = "CUDA cannot be used in a forked child; start it with spawn instead"
 _NATIVE_ABI = 12000  # the signatures in core/native/cuda_device.h
 
@@ -68,6 +68,12 @@ class Driver:
         if status in _CAPTURE_ERRORS:
             return CaptureError(message)
         return DeviceError(message, sticky=status in _STICKY_ERRORS)
+
+    def locate(self, target: Any, ordinal: int) -> Any:
+        """Set a structure's ``location`` to a GPU, and return the structure."""
+        target.location.type = self.api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        target.location.id = ordinal
+        return target
 
     def uuids(self) -> list[str]:
         """Return the UUID of each visible GPU, by ordinal."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from arena_core.devices.base import Device, Segment
 from arena_core.devices.cuda.driver import Context, Driver
+from arena_core.devices.cuda.peers import MappedRanges
 from arena_core.errors import ArenaError
 from arena_core.sizes import MIB
 
@@ -28,6 +29,7 @@ class CudaSegments(Device):
         self.driver = driver
         self._device = driver("cuDeviceGet", ordinal)
         self.context = Context(driver, self._device)
+        self._ranges = MappedRanges(self.context, ordinal)
         self._posix = driver.api.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
         self.granularity = _IPC_GRANULARITY
         if "fd" in self.handle_kinds():
@@ -49,15 +51,13 @@ class CudaSegments(Device):
         }
         return [kind for kind, names in needs.items() if all(map(self.attribute, names))]
 
-    def _locate(self, target: Any) -> Any:
-        target.location.type = self.driver.api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        target.location.id = self.ordinal
-        return target
-
     def _properties(self) -> Any:
-        properties = self._locate(self.driver.api.CUmemAllocationProp())
+        properties = self.driver.locate(self.driver.api.CUmemAllocationProp(), self.ordinal)
         properties.type = self.driver.api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.requestedHandleTypes = self._posix
+        # Without this flag, network cards cannot reach the memory. A GPU that lacks it refuses it.
+        rdma = self.attribute("GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED")
+        properties.allocFlags.gpuDirectRDMACapable = rdma
         return properties
 
     def create(self, segment_id: int, size: int, kind: str, *, zero: bool, draft: bool) -> Segment:
@@ -126,13 +126,6 @@ class CudaSegments(Device):
     def map(self, address: int, segment: Segment, *, writable: bool = True) -> None:
         if segment.fd is None:
             raise ArenaError("private pages exist on the host device only")
-        flags = self.driver.api.CUmemAccess_flags
-        access = self._locate(self.driver.api.CUmemAccessDesc())
-        access.flags = (
-            flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-            if writable
-            else flags.CU_MEM_ACCESS_FLAGS_PROT_READ
-        )
         with self.context.bound() as driver:
             handle = driver("cuMemImportFromShareableHandle", int(segment.fd), self._posix)
             try:
@@ -140,13 +133,14 @@ class CudaSegments(Device):
             finally:
                 driver("cuMemRelease", handle)  # the mapping keeps the memory
             try:
-                driver("cuMemSetAccess", address, segment.size, [access], 1)
+                self._ranges.add(address, segment.size, writable)
             except ArenaError:
                 driver.api.cuMemUnmap(address, segment.size)
                 raise
 
     def unmap(self, address: int, size: int) -> None:
         with self.context.bound() as driver:
+            self._ranges.remove(address)
             driver("cuMemUnmap", address, size)
 
     def open_ipc(self, segment: Segment) -> int:
