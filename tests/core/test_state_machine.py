@@ -22,7 +22,7 @@ from hypothesis.stateful import (
 )
 
 from arena_core import _native
-from arena_core.errors import CaptureError, ScopeError, UseAfterFreeError
+from arena_core.errors import ScopeError, UseAfterFreeError
 from arena_core.sizes import KIB, MIB
 from tests.core.local import DEBUG, PLAIN, POISONED, LocalEngine
 from tests.core.model import Block, Model, Scope
@@ -107,12 +107,8 @@ class Machine(RuleBasedStateMachine):
             stream = pick(self.streams.handles, stream_pick)
             scope, framework = pick([None, *self.model.scopes], scope_pick), flags == BY_FRAMEWORK
             size = max(size, framework)  # an address must name one block
-            try:
-                scope_id = scope.id if scope else 0
-                placed = self.engine.take(size, stream=stream, scope=scope_id, flags=flags)
-            except CaptureError:
-                assert self.capture
-                continue
+            scope_id = scope.id if scope else 0
+            placed = self.engine.take(size, stream=stream, scope=scope_id, flags=flags)
             persistent = flags == _native.PERSISTENT
             block = Block(*placed, size, framework, persistent, self.capture, [stream])
             self.check_placement(block)
@@ -339,7 +335,9 @@ class Machine(RuleBasedStateMachine):
             if engine.policy.debug:
                 engine.check(0)
                 assert engine.corruptions() == []
+            engine.supply.drain()
             self.heap.empty_quarantine()
+            engine.supply.drain()
             self.heap.prepare(1, engine.stream.handle, False)
             counters = self.heap.counters()
             assert counters["largest_free_bytes"] == self.longest_range()

@@ -80,7 +80,7 @@ def arrays_outlive_their_streams():
 
 
 def a_dlpack_consumers_stream_is_destroyed():
-    with arena_client.spawn(0, "64MiB", poison=True) as arena, slow_gpu():
+    with arena_client.spawn(0, "64MiB", poison=True, debug=False) as arena, slow_gpu():
         for non_blocking in (True, False):
             x, result = arena.from_array(np.ones(MIB, "float32")), cupy.empty(MIB, "float32")
             cupy.cuda.Device().synchronize()
