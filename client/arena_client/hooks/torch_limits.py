@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 _log = logging.getLogger("arena")
@@ -49,8 +49,9 @@ def _turn_off_pools(torch: Any) -> None:
         def snapshot(self, include_traces: bool = True) -> list[object]:
             return []
 
-    def use_mem_pool(pool: MemPool, device: object = None) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
+    @contextlib.contextmanager  # torch._dynamo expects the __wrapped__ attribute that this adds
+    def use_mem_pool(pool: MemPool, device: object = None) -> Iterator[None]:
+        yield
 
     for module in (torch.cuda, torch.cuda.memory):
         module.MemPool, module.use_mem_pool = MemPool, use_mem_pool

@@ -56,5 +56,7 @@ def test_each_missing_symbol_costs_one_feature_and_one_warning(run_case):
     [("pools", "MemPool"), ("sharing", "another process"), ("compiled_graphs", "CUDA graphs")],
 )
 def test_an_unavailable_feature_warns_once(run_case, case, named):
-    (warning,) = warnings_in(run_case(f"features_cases:{case}"))
+    # In a fresh interpreter, the compiler is imported after the hook has changed PyTorch.
+    done = run_case(f"features_cases:{case}", fresh=case == "compiled_graphs")
+    (warning,) = warnings_in(done)
     assert named in warning
