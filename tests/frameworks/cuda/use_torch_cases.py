@@ -157,7 +157,7 @@ def a_graphs_memory_is_poisoned_when_its_pool_is_released():
 
 
 def a_release_waits_for_a_replay_and_outputs_follow_its_stream():
-    with serving("torch", poison=True):
+    with serving("torch", poison=True) as arena:
         stream, replays, graph = torch.cuda.Stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
         source, result = data(3), data(0)
         with torch.cuda.graph(graph, stream=stream):
@@ -172,11 +172,9 @@ def a_release_waits_for_a_replay_and_outputs_follow_its_stream():
             freed = where(output)
             del output
         stream.synchronize()
-        assert [words(each) for each in (scratch, where(result), freed)] == [
-            {POISON},
-            {bits(3)},
-            {POISON},
-        ]
+        assert (words(scratch), words(where(result))) == ({POISON}, {bits(3)})
+        arena.reset()  # a block that was freed while another stream was busy is poisoned later
+        assert words(freed) == {POISON}
 
 
 def a_graph_may_die_during_another_capture():
