@@ -247,6 +247,7 @@ class Machine(RuleBasedStateMachine):
         for number in range(3):
             self.streams.run(pick(self.streams.handles, first + number))
         self.heap.collect()
+        self.engine.supply.drain()  # a framework's block is not poisoned while a stream is busy
         self.engine.device.synchronize(None)
         word, blocks = self.engine.policy.word, self.model.blocks
         for number, block in enumerate(blocks):
