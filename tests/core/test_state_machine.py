@@ -257,7 +257,10 @@ class Machine(RuleBasedStateMachine):
                 seen = self.read(block, "uint32")  # whatever it holds, it must not fault
                 reused = any(block.overlaps(later) for later in blocks[number + 1 :])
                 if word and not (reused or self.capture or block.capture in self.model.captures):
-                    assert (seen == word).all()
+                    # A framework's block that a scope took during a capture keeps its start, as
+                    # it was, until the framework frees it.
+                    kept = 512 // 4 if block.capture and block.owned else 0
+                    assert (seen[kept:] == word).all()
 
     @initialize(number=picks)
     def begin_in_mid_training(self, number):
