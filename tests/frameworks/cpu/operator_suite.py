@@ -9,6 +9,7 @@ import argparse
 import hashlib
 import itertools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -20,12 +21,14 @@ from pathlib import Path
 from tests.hooks.programs import ROOT
 
 _UNINITIALISED = "returns uninitialised memory, which is poison under the hook"
+# Under poison it gives the same bits as under torch.use_deterministic_algorithms, which also fills.
+_GELSY = "its gelsy driver reads uninitialised memory, and varies from call to call with no hook"
 
 # Operators whose results the hook is known to change, and why. Any other difference fails the run.
 EXPLAINED = dict.fromkeys(
     ["empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"],
     _UNINITIALISED,
-)
+) | dict.fromkeys(["linalg.lstsq", "linalg.lstsq.grad_oriented"], _GELSY)
 
 
 def tensors_in(value):
@@ -86,7 +89,8 @@ def collect(options):
         if chosen and operator.supports_dtype(dtype, "cpu"):
             set_rng_seed(0)
             backward = dtype in operator.supported_backward_dtypes("cpu")
-            samples = operator.sample_inputs("cpu", dtype, backward, set_seed=False)
+            # sample_inputs() inspects the stack, which takes longer than the samples do.
+            samples = operator.sample_inputs_func(operator, "cpu", dtype, backward)
             outcomes[operator.full_name] = [
                 outcome_of(operator, each) for each in itertools.islice(samples, options.samples)
             ]
@@ -97,7 +101,8 @@ def collect_in_a_child(launcher, arguments):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "outcomes.json")
         command = [sys.executable, *launcher, "-m", __spec__.name, f"--write={path}", *arguments]
-        subprocess.run(command, cwd=ROOT, check=True)
+        # Some samples come from a set of strings, so their order depends on the hash seed.
+        subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": "0"}, check=True)
         return json.loads(path.read_text())
 
 
