@@ -1,6 +1,7 @@
 """CuPy programs that open their own arena, and enter ``arena.use("cupy")``."""
 
 import gc
+import inspect
 from concurrent.futures import ThreadPoolExecutor
 
 import cupy
@@ -116,7 +117,7 @@ def debug_mode_explains_cupys_arrays_and_names_an_overrun():
     with serving("cupy", debug=True, quarantine=0) as arena:
         view = arena.zeros((4, 8)).cupy()
         arena.reset()
-        unwritten = cupy.empty((4, 8), "float32")
+        unwritten, line = cupy.empty((4, 8), "float32"), inspect.currentframe().f_lineno
         assert unwritten.data.ptr == view.data.ptr
         told = [arena.explain(each[1:, ::2]) for each in (view, unwritten)]
         assert [(each.verdict, each.count) for each in told] == [
@@ -127,5 +128,7 @@ def debug_mode_explains_cupys_arrays_and_names_an_overrun():
         memory.nbytes += 4
         write(cupy.cuda.get_current_stream(), memory, 1)
         del unwritten
-        with pytest.raises(ac.CorruptionError, match=r"(?s)overrun.*unwritten = cupy.empty"):
+        with pytest.raises(
+            ac.CorruptionError, match=rf"(?s)overrun.*cases.py:{line} in debug_mode"
+        ):
             arena.reset()
