@@ -1,5 +1,5 @@
 import sys
 
-from arena_broker.daemon import main
+from arena_broker.daemon.main import main
 
 sys.exit(main(sys.argv[1:]))

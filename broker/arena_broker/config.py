@@ -3,52 +3,21 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from arena_core.parsing import parse_device, parse_seconds
 from arena_core.policy import debug_from_environment, parse_switch, poison_from_environment
 from arena_core.sizes import parse_size
-from arena_proto import addresses
+from arena_proto.addresses import socket_path, user_directory
 
 VERSION = metadata.version("arena-broker")
 
 
-@dataclass(frozen=True)
-class Config:
-    device: str
-    socket: Path | None
-    dir: Path
-    group: str | None
-    capacity: int | None
-    headroom: int | None
-    default_quota: int | None
-    max_quota: int | None
-    max_clients: int
-    handles: str
-    zero: bool
-    poison: str | None  # a pattern's name
-    debug: bool
-    trim_wait: float
-    ttl: float
-    drain: float
-    metrics: tuple[str, int] | None  # host and port
-    log_format: str
-    private: bool
-
-
-def _device(text: str) -> str:
-    name = text.removeprefix("cuda:")
-    if name in ("auto", "host") or (name.isascii() and name.isdigit()) or name.startswith("GPU-"):
-        return name
-    raise ValueError(f"{text!r} is not auto, host, or a GPU's number or UUID")
-
-
-def _positive_size(text: str) -> int:
+def _size(text: str) -> int:
     if size := parse_size(text):
         return size
     raise ValueError("it must be more than 0")
@@ -60,47 +29,53 @@ def _count(text: str) -> int:
     raise ValueError(f"{text!r} is not a whole number above 0")
 
 
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= (seconds := float(text)) < math.inf:
-            return seconds
-    raise ValueError(f"{text!r} is not a number of seconds")
-
-
-def _host_and_port(text: str) -> tuple[str, int]:
+def _address(text: str) -> tuple[str, int]:
     host, colon, port = text.rpartition(":")
     if colon and port.isascii() and port.isdigit() and int(port) < 1 << 16:
         return host.removeprefix("[").removesuffix("]"), int(port)
     raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9464, or :9464 for any host")
 
 
-def _one_of(*choices: str) -> Callable[[str], str]:
+def _flag(metavar: str, convert: Callable[[str], Any], help_text: str, default: Any = None) -> Any:
+    return field(
+        default=default, metadata={"metavar": metavar, "convert": convert, "help": help_text}
+    )
+
+
+def _choice(choices: str, help_text: str) -> Any:
+    """Declare a flag that takes one of ``a|b|c``. The first is the default."""
+
     def choose(text: str) -> str:
-        if text not in choices:
-            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+        if text not in choices.split("|"):
+            raise ValueError(f"{text!r} is not one of {choices.replace('|', ', ')}")
         return text
 
-    return choose
+    return _flag(choices, choose, help_text, choices.partition("|")[0])
 
 
-# Flag, what it takes, its parser, its default, its help.
-_OPTIONS: list[tuple[str, str, Callable[[str], Any], Any, str]] = [
-    ("device", "N|host|auto", _device, "auto", "auto takes GPU 0 if there is one"),
-    ("socket", "PATH", addresses.socket_path, None, "default: named for the device, in --dir"),
-    ("dir", "PATH", Path, None, "where clients that are given no address look for brokers"),
-    ("group", "GROUP", str, None, "let this group connect too; default: the owner only"),
-    ("capacity", "SIZE", _positive_size, None, "the budget; default: free memory less --headroom"),
-    ("headroom", "SIZE", parse_size, None, "left for CUDA contexts and other programs"),
-    ("default-quota", "SIZE", _positive_size, None, "for a client that asks for none"),
-    ("max-quota", "SIZE", _positive_size, None, "the most that a client may ask for"),
-    ("max-clients", "N", _count, 512, "default: 512"),
-    ("handles", "auto|fd|ipc", _one_of("auto", "fd", "ipc"), "auto", "how GPU memory is shared"),
-    ("trim-wait", "SECONDS", _seconds, 1.0, "how long to wait for idle memory; default: 1"),
-    ("ttl", "SECONDS", _seconds, 300.0, "idle life of an arena with no link; default: 300"),
-    ("drain", "SECONDS", _seconds, 5.0, "how long SIGTERM waits for clients; default: 5"),
-    ("metrics", "HOST:PORT", _host_and_port, None, "offer /metrics and /healthz over HTTP"),
-    ("log-format", "text|json", _one_of("text", "json"), "text", "default: text"),
-]
+@dataclass(frozen=True)
+class Config:
+    device: str = _flag("N|host|auto", parse_device, "auto takes GPU 0 if there is one", "auto")
+    socket: Path | None = _flag("PATH", socket_path, "default: named for the device, in --dir")
+    dir: Path = _flag("PATH", Path, "where clients that are given no address look for brokers")
+    group: str | None = _flag("GROUP", str, "let this group connect too; default: the owner only")
+    capacity: int | None = _flag("SIZE", _size, "the budget; default: free memory less --headroom")
+    headroom: int | None = _flag("SIZE", parse_size, "left for CUDA contexts and other programs")
+    default_quota: int | None = _flag("SIZE", _size, "for a client that asks for none")
+    max_quota: int | None = _flag("SIZE", _size, "the most that a client may ask for")
+    max_clients: int = _flag("N", _count, "default: 512", 512)
+    handles: str = _choice("auto|fd|ipc", "how GPU memory is shared")
+    trim_wait: float = _flag("SECONDS", parse_seconds, "the wait for idle memory; default: 1", 1)
+    ttl: float = _flag("SECONDS", parse_seconds, "idle life with no link; default: 300", 300)
+    drain: float = _flag("SECONDS", parse_seconds, "SIGTERM's wait for clients; default: 5", 5)
+    metrics: tuple[str, int] | None = _flag("HOST:PORT", _address, "serve /metrics and /healthz")
+    log_format: str = _choice("text|json", "default: text")
+    zero: bool = True
+    poison: str | None = None  # a pattern's name
+    debug: bool = False
+    # These two are for spawn().
+    private: bool = False  # stop when standard input closes, and remove the socket's directory
+    ready_fd: int | None = None  # a pipe that is sent one byte once the broker is serving
 
 
 def parse(arguments: Sequence[str], environ: Mapping[str, str], epilog: str = "") -> Config:
@@ -114,30 +89,27 @@ def parse(arguments: Sequence[str], environ: Mapping[str, str], epilog: str = ""
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"arena-broker {VERSION}")
-    for flag, metavar, _, _, help_text in _OPTIONS:
-        parser.add_argument(f"--{flag}", metavar=metavar, help=help_text)
+    flags = {f"--{each.name.replace('_', '-')}": each for each in fields(Config) if each.metadata}
+    for flag, each in flags.items():
+        parser.add_argument(flag, metavar=each.metadata["metavar"], help=each.metadata["help"])
+    fills = "fill reclaimed memory with NaN, for clients that do not choose"
     parser.add_argument(
-        "--poison",
-        nargs="?",
-        const="nan",
-        choices=("nan", "wide", "off"),
-        help="fill reclaimed memory with NaN, for clients that do not choose",
+        "--poison", nargs="?", const="nan", choices=("nan", "wide", "off"), help=fills
     )
     switch = argparse.BooleanOptionalAction
     parser.add_argument("--debug", action=switch, help="the same for debug mode; implies --poison")
     parser.add_argument("--zero", action=switch, help="clear each new GPU segment; default: yes")
-    # For spawn(): stop when standard input closes, and remove the socket's directory.
     parser.add_argument("--private", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--ready-fd", type=int, help=argparse.SUPPRESS)
     given = vars(parser.parse_args(arguments))
 
-    for flag, _, convert, default, _ in _OPTIONS:
-        key = flag.replace("-", "_")
-        source, text = f"--{flag}", given[key]
+    for flag, each in flags.items():
+        source, text = flag, given[each.name]
         if text is None:
-            source = f"ARENA_BROKER_{key.upper()}"
+            source = f"ARENA_BROKER_{each.name.upper()}"
             text = environ.get(source) or None
         try:
-            given[key] = default if text is None else convert(text)
+            given[each.name] = each.default if text is None else each.metadata["convert"](text)
         except ValueError as error:
             parser.error(f"{source}: {error}")
     try:
@@ -153,5 +125,5 @@ def parse(arguments: Sequence[str], environ: Mapping[str, str], epilog: str = ""
     if given["max_quota"] and (given["default_quota"] or 0) > given["max_quota"]:
         parser.error("--default-quota is above --max-quota")
     given["poison"] = {"on": "nan", "off": None}.get(poison or "off", poison)
-    given["dir"] = given["dir"] or addresses.user_directory(environ)
+    given["dir"] = given["dir"] or user_directory(environ)
     return Config(**given)

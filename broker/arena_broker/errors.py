@@ -1,15 +1,15 @@
-"""The broker's own errors, and how every error goes on the wire."""
+"""The broker's own errors, and the gRPC status that each error becomes."""
 
 from __future__ import annotations
 
 import errno
+from typing import cast
 
 import grpc
-from google.protobuf import any_pb2
 from google.rpc import status_pb2
 from grpc_status import rpc_status
 
-from arena_broker import logs
+from arena_broker import logs, messages
 from arena_core import errors
 from arena_core.records import BlockInfo
 from arena_proto import arena_pb2 as pb
@@ -22,19 +22,19 @@ class StartupError(Exception):
 
 
 class UnknownArenaError(errors.ArenaError):
-    pass
+    """The token is not that of an open arena."""
 
 
 class NotFoundError(errors.ArenaError):
-    pass
+    """There is no such block, segment or buffer."""
 
 
 class ForbiddenError(errors.ArenaError):
-    pass
+    """The buffer belongs to another user."""
 
 
 class LimitError(errors.ArenaError):
-    pass
+    """A limit on something other than bytes has been reached."""
 
 
 class DeadBlockError(errors.UseAfterFreeError):
@@ -45,6 +45,7 @@ class DeadBlockError(errors.UseAfterFreeError):
 
 
 _Code = grpc.StatusCode
+# An error's kind and status code come from the first row that matches it.
 _KINDS: list[tuple[type[Exception], pb.ErrorKind.ValueType, grpc.StatusCode]] = [
     (errors.UseAfterFreeError, pb.ERROR_KIND_USE_AFTER_FREE, _Code.FAILED_PRECONDITION),
     (errors.OutOfMemoryError, pb.ERROR_KIND_OUT_OF_MEMORY, _Code.RESOURCE_EXHAUSTED),
@@ -59,7 +60,9 @@ _KINDS: list[tuple[type[Exception], pb.ErrorKind.ValueType, grpc.StatusCode]] = 
     (errors.ArenaError, pb.ERROR_KIND_UNSPECIFIED, _Code.FAILED_PRECONDITION),
     (ValueError, pb.ERROR_KIND_BAD_ARGUMENT, _Code.INVALID_ARGUMENT),
 ]
-_REFUSALS: dict[type[Exception], str] = {
+_UNKNOWN = (pb.ERROR_KIND_UNSPECIFIED, None)
+# The reason that a failed call is counted under. The ledger counts refusals of memory itself.
+REFUSALS: dict[type[Exception], str] = {
     LimitError: "limit",
     ForbiddenError: "forbidden",
     UnknownArenaError: "token",
@@ -68,23 +71,18 @@ _REFUSALS: dict[type[Exception], str] = {
 _SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 
 
-def refusal_reason(error: Exception) -> str | None:
-    """Say what to count a failed call as. The ledger counts refusals of memory itself."""
-    return _REFUSALS.get(type(error))
-
-
 def to_status(error: Exception) -> grpc.Status:
     if isinstance(error, OSError) and error.errno in _SHORTAGES:
         logs.warning("shortage", f"the system refused the broker: {error}")
         error = LimitError(f"the system refused the broker: {error.strerror}")
     message = str(error)
-    known = next((entry for entry in _KINDS if isinstance(error, entry[0])), None)
-    if not known:
+    kind, code = next((row[1:] for row in _KINDS if isinstance(error, row[0])), _UNKNOWN)
+    if not code:
         logs.error("bug", "a call failed unexpectedly", error)
-        known, message = (Exception, pb.ERROR_KIND_UNSPECIFIED, _Code.INTERNAL), repr(error)
-    detail = pb.ErrorDetail(kind=known[1])
+        code, message = _Code.INTERNAL, repr(error)
+    detail = pb.ErrorDetail(kind=kind)
     if isinstance(error, DeadBlockError) and error.block:
-        detail.block.CopyFrom(pb.BlockInfo(**error.block._asdict()))
+        detail.block.CopyFrom(messages.block(error.block))
     if isinstance(error, errors.OutOfMemoryError):
         figures = pb.ErrorDetail.OutOfMemory(
             requested=error.requested,
@@ -95,14 +93,9 @@ def to_status(error: Exception) -> grpc.Status:
             holders=[pb.Holder(name=_clip(name, 120), nbytes=n) for name, n in error.holders],
         )
         detail.out_of_memory.CopyFrom(figures)
-    packed = any_pb2.Any()
-    packed.Pack(detail)
-    status: grpc.Status = rpc_status.to_status(
-        status_pb2.Status(
-            code=known[2].value[0], message=_clip(message, _MESSAGE_BYTES), details=[packed]
-        )
-    )
-    return status
+    status = status_pb2.Status(code=code.value[0], message=_clip(message, _MESSAGE_BYTES))
+    status.details.add().Pack(detail)
+    return cast(grpc.Status, rpc_status.to_status(status))
 
 
 def _clip(text: str, nbytes: int) -> str:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import os
 import queue
-import threading
 from datetime import datetime, timezone
+from functools import partial
+from logging.handlers import QueueHandler, QueueListener
+from typing import Any
 
 _BACKLOG_LINES = 10_000
 _FLUSH_SECONDS = 1.0
@@ -16,17 +17,14 @@ _FLUSH_SECONDS = 1.0
 _log = logging.getLogger("arena.broker")
 
 
-def info(event: str, message: str, **fields: object) -> None:
+def _event(level: int, event: str, message: str, cause: Any = None, **fields: object) -> None:
     """Log an event. Text shows the message; JSON adds the event's name and its fields."""
-    _log.info(message, extra={"event": event, "fields": fields})
+    _log.log(level, message, exc_info=cause, extra={"event": event, "fields": fields})
 
 
-def warning(event: str, message: str, **fields: object) -> None:
-    _log.warning(message, extra={"event": event, "fields": fields})
-
-
-def error(event: str, message: str, cause: BaseException | None = None, **fields: object) -> None:
-    _log.error(message, exc_info=cause, extra={"event": event, "fields": fields})
+info = partial(_event, logging.INFO)
+warning = partial(_event, logging.WARNING)
+error = partial(_event, logging.ERROR)
 
 
 def configure(log_format: str) -> None:
@@ -54,30 +52,29 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line, default=str)
 
 
-class BackgroundHandler(logging.Handler):
-    """Writes on its own thread, so that a pipe which nobody reads costs lines and not service."""
+class BackgroundHandler(QueueHandler):
+    """Writes on its own thread. If nobody reads the log, lines are dropped and serving goes on."""
 
     def __init__(self, fd: int) -> None:
-        super().__init__()
-        self._fd = fd
-        self._lines: queue.Queue[bytes | threading.Event] = queue.Queue(_BACKLOG_LINES)
-        threading.Thread(target=self._write, name="arena-log", daemon=True).start()
+        self._backlog: queue.Queue[logging.LogRecord] = queue.Queue(_BACKLOG_LINES)
+        super().__init__(self._backlog)
+        _Writer(self._backlog, fd).start()
 
-    def emit(self, record: logging.LogRecord) -> None:
+    def enqueue(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(queue.Full):
-            self._lines.put_nowait(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+            super().enqueue(record)
 
     def flush(self) -> None:
-        with contextlib.suppress(queue.Full):
-            self._lines.put_nowait(written := threading.Event())
-            written.wait(_FLUSH_SECONDS)
+        with (written := self._backlog.all_tasks_done):
+            written.wait_for(lambda: not self._backlog.unfinished_tasks, _FLUSH_SECONDS)
 
-    def _write(self) -> None:
-        while True:
-            line = self._lines.get()
-            if isinstance(line, threading.Event):
-                line.set()
-                continue
-            with contextlib.suppress(OSError):
-                while line:
-                    line = line[os.write(self._fd, line) :]
+
+class _Writer(QueueListener):
+    # It has no StreamHandler, because logging.shutdown() would wait for ever on a blocked one.
+    def __init__(self, backlog: queue.Queue[logging.LogRecord], fd: int) -> None:
+        super().__init__(backlog)
+        self._fd = fd
+
+    def handle(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError), open(self._fd, "wb", closefd=False) as file:
+            file.write(f"{record.msg}\n".encode(errors="backslashreplace"))

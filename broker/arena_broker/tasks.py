@@ -3,41 +3,34 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
-import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from arena_broker import logs
 from arena_broker.errors import LimitError
 
 T = TypeVar("T")
+Clock = Callable[[], float]  # monotonic seconds
 
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
     """Run work on a thread of its own.
 
-    A pool would let clients that wait for memory fill it, and so hold up the frees that they wait
-    for. It would also keep its threads after the load had gone.
+    Clients that wait for memory could fill a shared pool, and so hold up the frees that they wait
+    for. A shared pool would also keep its threads after the load had gone.
     """
-    done: concurrent.futures.Future[T] = concurrent.futures.Future()
-    done.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            done.set_result(work())
-        except BaseException as error:
-            done.set_exception(error)
-
+    thread = ThreadPoolExecutor(1, "arena-device")
     try:
-        threading.Thread(target=run, name="arena-device", daemon=True).start()
+        return asyncio.wrap_future(thread.submit(work))
     except RuntimeError:
         raise LimitError("the system gives the broker no more threads") from None
-    return asyncio.wrap_future(done)
+    finally:
+        thread.shutdown(wait=False)
 
 
 async def in_thread_or_here(work: Callable[[], None]) -> None:
-    """For clean-up, which must not fail when no thread is to be had."""
+    """Run clean-up on a thread, or on the event loop if no thread can be started."""
     try:
         await in_thread(work)
     except LimitError:
@@ -45,7 +38,7 @@ async def in_thread_or_here(work: Callable[[], None]) -> None:
 
 
 class Tasks:
-    """Work that must finish whatever becomes of the call that began it."""
+    """Runs work that must finish even if the call that began it is cancelled."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
@@ -63,7 +56,8 @@ class Tasks:
 
         async def abandon() -> None:
             await asyncio.wait([task])
-            if not task.cancelled() and not task.exception() and undo:  # asking marks it as seen
+            # Calling exception() also stops asyncio from logging it as never retrieved.
+            if not task.cancelled() and not task.exception() and undo:
                 await undo(task.result())
 
         try:

@@ -1,4 +1,4 @@
-"""Starts a private broker that goes when its caller does."""
+"""Starts a private broker that stops when its caller ends."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from arena_client.transport.forks import gate
 from arena_core.errors import BrokerUnavailableError
 from arena_core.sizes import parse_size
 
-_START_SECONDS = 120.0  # it may make a CUDA context and probe handles
+_START_SECONDS = 120.0  # the broker may have to make a CUDA context and probe handles
 _LONGEST_DIRECTORY = 60  # leaves room for the socket's name
 
 # A private broker takes only these from the environment. The rest describe a shared one.
@@ -42,7 +42,7 @@ def spawn(device: int | str = "auto", capacity: int | str | None = None, **optio
         flags.append(f"--capacity={parse_size(capacity, 'capacity')}")
     broker = _PrivateBroker(flags)
     try:
-        broker.await_socket()
+        broker.await_serving()
         arena = connect(broker.socket, **options)
     except BaseException:
         broker.stop()
@@ -63,35 +63,35 @@ class _PrivateBroker:
             if name in _PASSED_ON or not name.startswith("ARENA_BROKER_")
         }
         with gate, self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "arena_broker",
-                    "--private",
-                    f"--socket={self.socket}",
-                    *flags,
-                ],
-                stdin=subprocess.PIPE,  # it stops when this closes
-                stdout=log,
-                stderr=log,
-                cwd=self._directory,
-                env=environment,
-                start_new_session=True,  # Ctrl-C is for the caller to handle
-            )
+            ready, theirs = os.pipe()
+            self._ready = open(ready, "rb", buffering=0)  # noqa: SIM115
+            own = ["--private", f"--socket={self.socket}", f"--ready-fd={theirs}"]
+            try:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-m", "arena_broker", *own, *flags],
+                    stdin=subprocess.PIPE,  # the broker stops when this closes
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[theirs],
+                    cwd=self._directory,
+                    env=environment,
+                    start_new_session=True,  # Ctrl-C is for the caller to handle
+                )
+            finally:
+                os.close(theirs)
             gate.watched.add(self)
 
-    def await_socket(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while " serving " not in (log := self._log.read_text(errors="replace")):
-            if self._process.poll() is not None or time.monotonic() > deadline:
-                lines = (self._log.read_text(errors="replace") or log).strip().splitlines()
-                reason = lines[-1].removeprefix("arena-broker: ") if lines else "it said nothing"
-                raise BrokerUnavailableError(f"the private broker did not start: {reason}")
-            time.sleep(0.01)
+    def await_serving(self) -> None:
+        """Wait for the broker's byte on the readiness pipe. If it exits first, the pipe closes."""
+        with self._ready:
+            if wait([self._ready.fileno()], _START_SECONDS) and self._ready.read(1):
+                return
+        lines = self._log.read_text(errors="replace").strip().splitlines()
+        reason = lines[-1].removeprefix("arena-broker: ") if lines else "it logged no reason"
+        raise BrokerUnavailableError(f"the private broker did not start: {reason}")
 
     def stop(self) -> None:
-        self._close_pipe()
+        self._close_pipes()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(3)
         self._process.kill()
@@ -99,9 +99,10 @@ class _PrivateBroker:
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def disown(self) -> None:
-        self._close_pipe()
+        self._close_pipes()
         self._process.returncode = 0  # it is not this process's child to wait for
 
-    def _close_pipe(self) -> None:
+    def _close_pipes(self) -> None:
         assert self._process.stdin
         self._process.stdin.close()
+        self._ready.close()

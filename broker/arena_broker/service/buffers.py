@@ -2,43 +2,42 @@
 
 from __future__ import annotations
 
-from arena_broker import wire
-from arena_broker.buffers import Buffers, uid_of
-from arena_broker.registry import Registry
+from arena_broker import messages
+from arena_broker.buffers.store import uid_of
+from arena_broker.service.base import Calls, Context
 from arena_proto import arena_pb2 as pb
 
 
-class BufferCalls:
-    def __init__(self, registry: Registry, buffers: Buffers) -> None:
-        self._registry = registry
-        self._tasks = registry.tasks
-        self._buffers = buffers
-
-    async def BeginPublish(self, request: pb.BeginPublishRequest) -> pb.BeginPublishResponse:
-        client = self._registry.find(request.token)
-        self._registry.require_serving()
-        grant = await self._tasks.finish(
-            self._buffers.begin(client, request.name, request.size),
-            undo=lambda grant: self._registry.take_back(client, grant),
+class BufferCalls(Calls):
+    async def BeginPublish(
+        self, request: pb.BeginPublishRequest, _: Context
+    ) -> pb.BeginPublishResponse:
+        client = self.registry.find(request.token)
+        self.registry.require_serving()
+        grant = await self.registry.tasks.finish(
+            self.buffers.begin(client, request.name, request.size),
+            undo=lambda grant: self.registry.take_back(client, grant),
         )
-        return pb.BeginPublishResponse(segment=wire.segment(grant.segment))
+        return pb.BeginPublishResponse(segment=messages.segment(grant.segment))
 
-    async def CommitPublish(self, request: pb.CommitPublishRequest) -> pb.CommitPublishResponse:
-        client = self._registry.find(request.token)
-        await self._tasks.finish(self._buffers.commit(client, request))
+    async def CommitPublish(
+        self, request: pb.CommitPublishRequest, _: Context
+    ) -> pb.CommitPublishResponse:
+        client = self.registry.find(request.token)
+        await self.registry.tasks.finish(self.buffers.commit(client, request))
         return pb.CommitPublishResponse()
 
-    async def Attach(self, request: pb.AttachRequest) -> pb.AttachResponse:
-        buffer = self._buffers.attach(self._registry.find(request.token), request.name)
-        return pb.AttachResponse(segment=wire.segment(buffer.grant.segment), arrays=buffer.arrays)
+    async def Attach(self, request: pb.AttachRequest, _: Context) -> pb.AttachResponse:
+        found = self.buffers.attach(self.registry.find(request.token), request.name)
+        return pb.AttachResponse(segment=messages.segment(found.grant.segment), arrays=found.arrays)
 
-    async def Unpublish(self, request: pb.UnpublishRequest) -> pb.UnpublishResponse:
+    async def Unpublish(self, request: pb.UnpublishRequest, _: Context) -> pb.UnpublishResponse:
         if request.ticket:
-            uid = self._registry.links.find(request.ticket).uid
+            uid = self.registry.links.find(request.ticket).uid
         else:
-            uid = uid_of(self._registry.find(request.token))
-        await self._tasks.finish(self._buffers.remove(uid, request.name))
+            uid = uid_of(self.registry.find(request.token))
+        await self.registry.tasks.finish(self.buffers.remove(uid, request.name))
         return pb.UnpublishResponse()
 
-    async def ListBuffers(self, request: pb.ListBuffersRequest) -> pb.ListBuffersResponse:
-        return pb.ListBuffersResponse(buffers=self._buffers.listing())
+    async def ListBuffers(self, *_: object) -> pb.ListBuffersResponse:
+        return pb.ListBuffersResponse(buffers=self.buffers.listing())

@@ -1,0 +1,281 @@
+"""Tracks who holds which segment, and whether there is room for another.
+
+Bytes are counted from before a segment is made until after it is destroyed, so what exists never
+exceeds the capacity. Everything here runs on the event loop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+from arena_broker import logs
+from arena_broker.budget.accounts import Account, Grant
+from arena_broker.budget.journal import Journal, Record
+from arena_broker.budget.waiters import Waiter, Waiters
+from arena_broker.errors import LimitError, NotFoundError, UnknownArenaError, check_count
+from arena_broker.tasks import in_thread, in_thread_or_here
+from arena_broker.telemetry.counters import Counters
+from arena_core.devices.base import Device, Segment
+from arena_core.engine import TOP_HOLDERS, format_holders
+from arena_core.errors import ArenaError, OutOfMemoryError
+from arena_core.sizes import format_size, round_up
+from arena_proto import limits
+
+_REFUSAL_LOG_SECONDS = 5.0  # the least time between log lines about one client
+
+
+class Ledger:
+    def __init__(
+        self,
+        device: Device,
+        capacity: int,
+        counters: Counters,
+        *,
+        zero: bool,
+        trim_wait: float,
+        descriptors: int,
+    ) -> None:
+        """Each segment keeps a descriptor open, and they may have ``descriptors`` in all."""
+        self.capacity = capacity
+        self.used = 0
+        self.accounts: set[Account] = set()
+        self.grants: dict[int, Grant] = {}
+        self.device = device
+        self._zero = zero
+        self._trim_wait = trim_wait
+        self.counters = counters
+        self._descriptors = descriptors
+        self._waiters = Waiters(self._ask_to_trim)
+
+    def open(self, name: str, quota: int, journal: Journal | None = None) -> Account:
+        self.accounts.add(account := Account(name, quota, journal))
+        return account
+
+    async def grant(
+        self,
+        account: Account,
+        least: int,
+        wanted: int,
+        kind: str,
+        *,
+        wait: bool,
+        draft: bool = False,
+    ) -> Grant:
+        """Make a segment of ``wanted`` bytes, or of ``least`` if there is no room for that.
+
+        ``kind`` is fd, ipc or private. A ``draft`` of a named buffer is outside the quota.
+        """
+        self._check_counts(account)
+        least, wanted = (round_up(n, self.device.granularity) for n in (least, max(least, wanted)))
+        room = self.capacity if draft else account.quota - account.leased_bytes
+        if least > room and not draft:
+            raise self._over_quota(account, least)
+        spare = self.capacity - self.used - self._waiters.nbytes
+        if least < wanted <= min(room, spare):
+            with contextlib.suppress(OutOfMemoryError):  # the device has less room than the budget
+                return await self._grant(account, wanted, kind, wait, draft)
+        return await self._grant(account, least, kind, wait, draft)
+
+    async def _grant(
+        self, account: Account, size: int, kind: str, wait: bool, draft: bool
+    ) -> Grant:
+        charged = 0 if draft else size
+        account.in_flight += 1
+        account.leased_bytes += charged
+        try:
+            await self._take(account, size, wait)
+            segment = await self._create(size, kind, draft)
+        except BaseException:
+            account.leased_bytes -= charged
+            raise
+        finally:
+            account.in_flight -= 1
+
+        grant = self.grants[segment.id] = Grant(segment.id, size, segment, holds=1)
+        if draft:
+            account.attached[grant] += 1
+        else:
+            account.leased[grant.id] = grant
+        try:
+            if account.closed:
+                raise UnknownArenaError("the arena was closed while its segment was being made")
+            account.save()
+        except (OSError, ArenaError):
+            await self.release(account, [grant.id])
+            raise
+        return grant
+
+    def _check_counts(self, account: Account) -> None:
+        asked = account.in_flight + 1
+        check_count(asked, limits.GRANTS_IN_FLIGHT, "requests for memory at once")
+        held = len(account.leased) + len(account.attached)
+        check_count(held + asked, limits.SEGMENTS, "segments")
+        if len(self.grants) + asked > self._descriptors:
+            raise LimitError(
+                f"the broker has {len(self.grants)} segments, and no descriptor to spare for "
+                "another; raise its hard limit on open files (ulimit -Hn)"
+            )
+
+    async def _take(self, account: Account, size: int, wait: bool) -> None:
+        """Add ``size`` to the bytes in use, waiting for other clients to trim if that may help."""
+        if self.used + size <= self.capacity:
+            self.used += size
+            return
+        own = sum(grant.size for grant in account.leased.values())
+        may_wait = wait and self._trim_wait and not account.closed and own + size <= self.capacity
+        if not (may_wait and await self._waiters.wait(account, size, self._trim_wait)):
+            raise self._over_capacity(account, size)
+
+    async def _create(self, size: int, kind: str, draft: bool) -> Segment:
+        """Make a segment from bytes that have been taken, and put them back if that fails."""
+        segment_id = secrets.randbits(63) | 1  # unique across brokers too
+        if kind == "private":
+            return Segment(segment_id, size)
+        try:
+            return await in_thread(
+                lambda: self.device.create(segment_id, size, kind, zero=self._zero, draft=draft)
+            )
+        except BaseException:
+            self._put_back(size)
+            raise
+
+    def _put_back(self, size: int) -> None:
+        # Waiters are served at once, before the client that released the bytes can ask again.
+        self.used -= size
+        self.used += self._waiters.serve(self.capacity - self.used)
+
+    def _ask_to_trim(self, waiting: list[Waiter]) -> None:
+        short = self.used + sum(waiter.size for waiter in waiting) - self.capacity
+        askers = {waiter.account for waiter in waiting}
+        for other in self.accounts:
+            if other.ask_to_trim and (other.leased or other.attached) and askers != {other}:
+                self.counters.totals["trim_requests"] += 1
+                other.ask_to_trim(min(max(short, 1), self.capacity))
+
+    def attach(self, account: Account, grant: Grant) -> None:
+        check_count(sum(account.attached.values()) + 1, limits.SEGMENTS, "attachments")
+        account.attached[grant] += 1
+        try:
+            account.save()
+        except OSError:
+            account.attached -= Counter([grant])
+            raise
+        grant.holds += 1
+
+    def adopt(self, account: Account, record: Record) -> None:
+        """Count segments that an earlier broker made, even if they exceed the capacity."""
+        for leased, entries in ((True, record.leased), (False, record.attached)):
+            for segment_id, size in entries:
+                grant = self.grants.get(segment_id)
+                if grant and (leased or grant.segment or not grant.published):
+                    continue  # the segment belongs to another account
+                if not grant:
+                    grant = Grant(segment_id, size, None, published=not leased)
+                    self.grants[segment_id] = grant
+                    self.used += size
+                grant.holds += 1
+                if leased:
+                    account.leased[segment_id] = grant
+                    account.leased_bytes += size
+                else:
+                    account.attached[grant] += 1
+
+    @staticmethod
+    def transfer(source: Account, target: Account, grants: Iterable[Grant]) -> None:
+        """Move one hold for each time that a grant is listed."""
+        for grant in grants:
+            if source.leased.pop(grant.id, None):
+                target.leased[grant.id] = grant
+                source.leased_bytes -= grant.size
+                target.leased_bytes += grant.size
+            else:
+                source.attached[grant] -= 1
+                target.attached[grant] += 1
+        source.attached = +source.attached
+
+    def held_by(self, account: Account, segment_id: int) -> Grant:
+        grant = self.grants.get(segment_id)
+        if not grant or not (segment_id in account.leased or grant in account.attached):
+            raise NotFoundError(f"this arena does not hold segment {segment_id}")
+        return grant
+
+    async def release(self, account: Account, segment_ids: Iterable[int]) -> None:
+        """End one hold for each time that a segment is listed. On an error, none is ended."""
+        counts = Counter(self.held_by(account, segment_id) for segment_id in segment_ids)
+        for grant, count in counts.items():
+            if count > account.attached.get(grant, 1):
+                raise ValueError(f"segment {grant.id} is returned more often than it is held")
+        for grant, count in counts.items():
+            grant.holds -= count
+            if account.leased.pop(grant.id, None):
+                account.leased_bytes -= grant.size
+        account.attached -= counts
+        gone = [self.grants.pop(grant.id) for grant in counts if not grant.holds]
+        with contextlib.suppress(OSError):  # an outdated record only overcounts, which is safe
+            account.save()
+        if any(grant.segment and not grant.segment.private for grant in gone):
+            await in_thread_or_here(lambda: self._destroy(gone))
+        self._put_back(sum(grant.size for grant in gone))
+
+    async def close(self, account: Account) -> None:
+        account.closed = True
+        journal, account.journal = account.journal, None
+        try:
+            await self.release(account, [grant.id for grant in account.grants])
+        finally:
+            self.accounts.discard(account)
+            if journal:
+                journal.remove()
+
+    def _destroy(self, grants: list[Grant]) -> None:
+        for grant in grants:
+            if grant.segment and not grant.segment.private:
+                try:
+                    # A reader's forked child may still map a named buffer, and must not see zeros.
+                    self.device.destroy(grant.segment, revoke=not grant.published)
+                except ArenaError as error:
+                    logs.error("device_error", f"a segment could not be freed: {error}")
+
+    def _over_quota(self, account: Account, size: int) -> OutOfMemoryError:
+        error = OutOfMemoryError(
+            f"{account.name} holds {format_size(account.leased_bytes)} of its quota of "
+            f"{format_size(account.quota)}, and needs {format_size(size)} more",
+            requested=size,
+            used=account.leased_bytes,
+            limit=account.quota,
+            over_quota=True,
+            holders=[(account.name, account.leased_bytes)],
+        )
+        return self.note_refusal(account, error)
+
+    def _over_capacity(self, account: Account, size: int) -> OutOfMemoryError:
+        held = ((each.name, sum(g.size for g in set(each.grants))) for each in self.accounts)
+        holders = sorted((each for each in held if each[1]), key=lambda each: -each[1])
+        holders = holders[:TOP_HOLDERS]
+        listed = format_holders(holders)
+        error = OutOfMemoryError(
+            f"the broker has granted {format_size(self.used)} of its capacity of "
+            f"{format_size(self.capacity)}{f' ({listed})' if listed else ''}, and "
+            f"{format_size(size)} more is needed",
+            requested=size,
+            used=self.used,
+            limit=self.capacity,
+            holders=holders,
+        )
+        return self.note_refusal(account, error)
+
+    def note_refusal(self, account: Account, error: OutOfMemoryError) -> OutOfMemoryError:
+        """Count and log a refusal, and return it to be raised."""
+        reason = "quota" if error.over_quota else "capacity"
+        self.counters.refusals[reason] += 1
+        if (now := time.monotonic()) >= account.quiet_until:
+            account.quiet_until = now + _REFUSAL_LOG_SECONDS
+            message = f"{account.name} was refused memory: {error}"
+            logs.info(
+                "refused", message, client=account.name, reason=reason, nbytes=error.requested
+            )
+        return error

@@ -1,0 +1,1 @@
+"""Named buffers, which one client publishes and others attach."""

@@ -1,0 +1,102 @@
+"""One open arena, as the broker knows it."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from arena_broker import messages
+from arena_broker.budget.accounts import Account
+from arena_broker.budget.ledger import Ledger
+from arena_broker.clients.link import Link
+from arena_broker.rpc.arena import RpcArena
+from arena_broker.telemetry.counters import ArenaTally
+from arena_core._native import COUNTERS
+from arena_core.devices.host import pages
+from arena_core.errors import ArenaError
+from arena_core.policy import Policy
+from arena_proto import arena_pb2 as pb
+from arena_proto import link_pb2
+
+_PAGE = struct.Struct(f"={len(COUNTERS)}Q")
+_PAGE_BYTES = 4096
+
+
+@dataclass(eq=False)
+class Client:
+    id: int
+    token: str = field(repr=False)
+    name: str
+    mode: pb.Mode.ValueType
+    account: Account
+    policy: Policy
+    handles: str
+    link: Link | None
+    tally: ArenaTally
+    last_call: float
+    rpc_arena: RpcArena | None = None
+    closed: bool = False  # a closed arena may still hold segments that its process maps
+    rpcs: int = 0
+    _page: int | None = None  # the memory file in which a leased arena keeps its counters
+
+    def answer_fetch(
+        self, ledger: Ledger, request: link_pb2.Fetch, send: Callable[[Sequence[int]], None]
+    ) -> None:
+        if not request.files:
+            segment = ledger.held_by(self.account, request.segment_id).segment
+            if not segment or segment.fd is None:
+                raise ArenaError(f"segment {request.segment_id} has no descriptor")
+            send([segment.fd])
+            return
+        assert self.link and self.account.journal
+        with self.link.open_notices() as notices, open(self.account.journal.lock(), "rb") as lock:
+            self._page = pages.create("arena-counters", _PAGE_BYTES)
+            send([notices.fileno(), lock.fileno(), self._page])
+
+    def stats(self) -> pb.Stats:
+        """Return the arena's figures. A leased arena reports its own, so they are capped."""
+        figures = dict.fromkeys(COUNTERS, 0)
+        if self.rpc_arena:
+            figures = self.rpc_arena.counters()
+        elif self._page is not None:
+            # The page is read and not mapped, so that the client cannot cause a fault here.
+            values = _PAGE.unpack(os.pread(self._page, _PAGE.size, 0))
+            figures = dict(zip(COUNTERS, values, strict=True))
+        self.tally.update(figures)
+        held = self.account.leased_bytes
+        figures |= {"reserved_bytes": held, "segments": len(self.account.leased)}
+        for name in ("live", "largest_free", "pinned", "survivor", "quarantined"):
+            figures[f"{name}_bytes"] = min(figures[f"{name}_bytes"], held)
+        capturing = bool(figures.pop("capturing"))
+        return pb.Stats(**figures, capturing=capturing, rpcs=self.rpcs)
+
+    def status(self) -> pb.ClientStatus:
+        stats = self.stats()
+        free = 0 if self.closed else stats.reserved_bytes - stats.live_bytes
+        return pb.ClientStatus(
+            id=self.id,
+            name=self.name,
+            mode=self.mode,
+            state="closed" if self.closed else "open",
+            pid=self.link.pid if self.link else 0,
+            uid=self.link.uid if self.link else None,
+            quota=self.account.quota,
+            held_bytes=self.account.leased_bytes,
+            attached_bytes=self.account.attached_bytes,
+            poison=messages.POISONS[self.policy.word],
+            debug=self.policy.debug,
+            stats=stats,
+            fragmentation=max(1 - stats.largest_free_bytes / free, 0) if free else 0,
+        )
+
+    def log_fields(self) -> dict[str, object]:
+        peer = {"pid": self.link.pid, "uid": self.link.uid} if self.link else {}
+        return {"client": self.account.name, "id": self.id, **peer}
+
+    def close_page(self) -> None:
+        self.stats()  # adds the final counts to the totals
+        if self._page is not None:
+            os.close(self._page)
+            self._page = None

@@ -1,0 +1,1 @@
+"""The process: its device, its sockets, and how it starts and stops."""

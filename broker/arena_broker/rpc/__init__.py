@@ -1,0 +1,1 @@
+"""Arenas in rpc mode, whose engine runs inside the broker."""

@@ -1,0 +1,1 @@
+"""What the broker counts, and the HTTP port that offers it to Prometheus."""
