@@ -13,8 +13,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from arena_broker import probe
 from arena_broker.config import VERSION
+from arena_broker.daemon import probe
 from arena_cli import brokers
 from arena_client import discovery
 from arena_core import linux

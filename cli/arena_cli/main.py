@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     command = arguments[0] if arguments and not arguments[0].startswith("-") else None
     if command is None:
-        from arena_broker import daemon
+        from arena_broker.daemon import main as daemon
 
         listing = "\n".join(f"  {name:9}{summary}" for name, summary in _COMMANDS.items())
         return daemon.main(arguments, epilog=f"commands (each takes --help):\n{listing}")

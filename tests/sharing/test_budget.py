@@ -1,4 +1,4 @@
-"""Quotas, and the asking back of idle memory. tests/broker has the choice of capacity."""
+"""Quotas, and the asking back of idle memory. tests/unit/broker has the choice of capacity."""
 
 import re
 import time

@@ -17,7 +17,7 @@ from arena_core.errors import ArenaError, CaptureError, OutOfMemoryError
 from arena_core.policy import Policy
 from arena_core.records import BlockInfo, Corruption
 from arena_proto import arena_pb2 as pb
-from arena_proto import chunks, limits
+from arena_proto import limits
 
 T = TypeVar("T")
 
@@ -38,20 +38,19 @@ class RemoteAccess(Access):
         self._session = session
 
     def read(self, extent: Extent, host: int) -> None:
-        def receive(packets: Iterable[bytes]) -> None:
+        def receive(chunks: Iterable[pb.ReadResponse]) -> None:
             done = 0
-            for packet, start in map(chunks.decode, packets):
-                length = len(packet) - start
+            for chunk in chunks:
+                length = len(data := chunk.data)
                 if done + length > extent.nbytes:
                     raise ArenaError("the broker sent more than was asked for")
-                source = ctypes.c_void_p.from_buffer_copy(ctypes.c_char_p(packet)).value or 0
-                ctypes.memmove(host + done, source + start, length)
+                ctypes.memmove(host + done, data, length)
                 done += length
 
         if extent.nbytes:
             self.settle(extent.block)
             request = pb.ReadRequest(source=_message(extent))
-            self._heap.call("ReadPackets", request, nbytes=extent.nbytes, consume=receive)
+            self._heap.call("Read", request, nbytes=extent.nbytes, consume=receive)
 
     def write(self, extent: Extent, host: int) -> None:
         def messages(request: pb.WriteRequest) -> Iterator[pb.WriteRequest]:

@@ -17,7 +17,7 @@ import grpc
 from arena_client.transport.forks import gate
 from arena_client.transport.status import NoAnswerError, to_exception
 from arena_core.errors import ArenaError, BrokerUnavailableError
-from arena_proto import addresses, arena_pb2, arena_pb2_grpc, limits, link_pb2
+from arena_proto import addresses, arena_pb2_grpc, limits, link_pb2
 
 _MOST_DESCRIPTORS = 3  # in one packet: an arena's notices, lock and counters
 
@@ -38,12 +38,7 @@ def open_link(path: Path, timeout: float) -> socket.socket:
 
 
 def _new_stub(channel: grpc.Channel) -> Any:
-    stub: Any = arena_pb2_grpc.ArenaServiceStub(channel)  # type: ignore[no-untyped-call]
-    # Read, with its replies left unparsed for arena_proto.chunks.
-    stub.ReadPackets = channel.unary_stream(
-        "/arena.v1.ArenaService/Read", arena_pb2.ReadRequest.SerializeToString
-    )
-    return stub
+    return arena_pb2_grpc.ArenaServiceStub(channel)  # type: ignore[no-untyped-call]
 
 
 def _keep_for_ever(thing: object) -> None:
