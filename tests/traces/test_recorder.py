@@ -184,7 +184,7 @@ def test_a_forked_child_leaves_the_file_alone(host, path):
         os.read(ready, 1)
         y = arena.alloc(128)
         recorder.close()
-        from arena_cli.traces.sink import Sink
+        from arena_client.tracing.sink import Sink
         Sink(recorder._sink.path).close()  # the child does not keep it locked
         os.close(hold)
         assert os.waitpid(child, 0)[1] == 0

@@ -13,7 +13,7 @@ import pytest
 from arena_cli.report.analysis import FREE, Analysis
 from arena_cli.report.page import render
 from arena_cli.traces import read_trace
-from arena_cli.traces.model import Growth, SourceLine
+from arena_client.tracing.format import Growth, SourceLine
 
 MIB = 1 << 20
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arena_cli.traces.model import Column, Stack, Trace
+from arena_client.tracing.format import Column, Stack, Trace
 
 NAMED_GROUPS = 7  # as many colours as can be told apart; the rest share one
 FREE, UNMAPPED = -1, -2  # what a cell of the map holds, if not a block

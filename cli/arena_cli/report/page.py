@@ -8,7 +8,7 @@ import jinja2
 
 from arena_cli.report import charts
 from arena_cli.report.analysis import NAMED_GROUPS, Analysis
-from arena_cli.traces.model import RecordedFinding, Trace
+from arena_client.tracing.format import RecordedFinding, Trace
 from arena_core.sizes import format_size
 
 _MOST_FINDINGS = 50

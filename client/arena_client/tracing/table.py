@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from operator import itemgetter
 
-from arena_cli.traces.model import COLUMNS
+from arena_client.tracing.format import COLUMNS
 
 _GZIP = b"\x1f\x8b"
 _DELIMITERS = ",;\t|"

@@ -8,7 +8,7 @@ import gzip
 import os
 import stat
 
-from arena_cli.traces.table import Table
+from arena_client.tracing.table import Table
 
 
 class Sink:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from arena_cli.traces.model import (
+from arena_client.tracing.format import (
     VERSION,
     Growth,
     Origin,
@@ -20,8 +20,8 @@ from arena_cli.traces.model import (
     Trace,
     TraceError,
 )
-from arena_cli.traces.numbers import Numbers
-from arena_cli.traces.table import CutShortError, Table
+from arena_client.tracing.numbers import Numbers
+from arena_client.tracing.table import CutShortError, Table
 from arena_core._native import MAX_BLOCK_BYTES
 from arena_core.sizes import format_size
 

@@ -7,8 +7,8 @@ import linecache
 import os
 from collections.abc import Iterable
 
-from arena_cli.traces.model import COLUMNS, VERSION
 from arena_client import Arena
+from arena_client.tracing.format import COLUMNS, VERSION
 from arena_core.findings import Finding, Place
 
 ALLOC, FREE, STEP, GROW, SHRINK = range(5)  # TraceEvent::Kind

@@ -12,9 +12,9 @@ import os
 import queue
 import threading
 
-from arena_cli.traces.rows import ALLOC, GROW, Rows
-from arena_cli.traces.sink import Sink
 from arena_client import Arena
+from arena_client.tracing.rows import ALLOC, GROW, Rows
+from arena_client.tracing.sink import Sink
 from arena_client.transport.forks import gate
 from arena_core.engine import Engine
 from arena_core.errors import ArenaError
