@@ -1,1 +1,0 @@
-"""Rpc mode: stand-ins for a heap and an engine that run in the broker."""
