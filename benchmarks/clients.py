@@ -41,12 +41,12 @@ class Crowd:
         ]
         self._blocks = [arena.alloc("2MiB") for arena in self.arenas]  # each fills its segment
         self._turns = itertools.cycle(self.arenas)
-        status = first._session.call("GetStatus", pb.GetStatusRequest())
+        status = first._runtime.session.call(pb.GetStatusRequest(), pb.GetStatusResponse)
         assert len(status.clients) == size
         self._pid = status.pid
 
     def call(self) -> None:
-        next(self._turns)._session.call("GetStats", pb.GetStatsRequest())
+        next(self._turns)._runtime.session.call(pb.GetStatsRequest(), pb.GetStatsResponse)
 
     def grow_and_trim(self) -> None:
         arena = next(self._turns)
@@ -65,7 +65,9 @@ def seconds_to_reclaim(arena: ac.Arena) -> float:
         assert victim.stdout and victim.stdout.readline()
         began = time.perf_counter()
         victim.kill()
-        while arena._session.call("GetStatus", pb.GetStatusRequest()).reserved_bytes:
+        while arena._runtime.session.call(
+            pb.GetStatusRequest(), pb.GetStatusResponse
+        ).reserved_bytes:
             time.sleep(0.002)
         return time.perf_counter() - began
 

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import grpc
 
-from arena_core.errors import ArenaError, BrokerUnavailableError
+from arena_client.transport import discovery
+from arena_client.transport.channel import Reply, method_for, open_link
+from arena_client.transport.errors import to_exception
+from arena_core.errors import BrokerUnavailableError
+from arena_core.parsing import parse_seconds
 from arena_proto import addresses, arena_pb2_grpc
 from arena_proto import arena_pb2 as pb
 
 
 def seconds(text: str) -> float:
-    if 0 < (value := float(text)) < math.inf:
-        return min(value, 1e6)
+    with contextlib.suppress(ValueError):
+        if value := parse_seconds(text):
+            return min(value, 1e6)
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
@@ -40,8 +43,6 @@ def find(given: str | None) -> list[Path]:
     """Return the socket that was named, or else those of all the running brokers."""
     if given := given or os.environ.get("ARENA_BROKER_SOCKET"):
         return [addresses.socket_path(given)]
-    from arena_client import discovery  # it brings NumPy, which a probe has no time for
-
     if found := discovery.brokers(os.environ):
         return list(found.values())
     raise BrokerUnavailableError(
@@ -59,27 +60,17 @@ def channel_to(socket: Path) -> Iterator[grpc.Channel]:
         ) as channel:
             yield channel
     except grpc.RpcError as failure:
-        raise _explain(failure, socket) from None
+        if failure.code() == grpc.StatusCode.UNAVAILABLE:
+            open_link(socket, timeout=1.0).close()  # unlike gRPC, it raises with the cause
+        raise to_exception(failure, socket) from None
 
 
-def _explain(failure: Any, socket: Path) -> ArenaError:
-    if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-        return BrokerUnavailableError(f"the broker at {socket} did not answer in time")
-    if failure.code() != grpc.StatusCode.UNAVAILABLE:
-        return ArenaError(failure.details())
-    if "Permission denied" in failure.details():
-        return BrokerUnavailableError(
-            f"this user may not connect to {socket}; the broker admits its owner and its --group"
-        )
-    return BrokerUnavailableError(f"no broker is listening at {socket}")
-
-
-def call(socket: Path, method: str, request: object, timeout: float) -> Any:
+def call(socket: Path, request: object, reply: type[Reply], timeout: float) -> Reply:
     with channel_to(socket) as channel:
         stub = arena_pb2_grpc.ArenaServiceStub(channel)  # type: ignore[no-untyped-call]
-        return getattr(stub, method)(request, timeout=timeout)
+        answer: Reply = getattr(stub, method_for(reply))(request, timeout=timeout)
+        return answer
 
 
 def status_of(socket: Path, timeout: float) -> pb.GetStatusResponse:
-    status: pb.GetStatusResponse = call(socket, "GetStatus", pb.GetStatusRequest(), timeout)
-    return status
+    return call(socket, pb.GetStatusRequest(), pb.GetStatusResponse, timeout)

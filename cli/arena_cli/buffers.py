@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import pwd
-import socket
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from arena_cli import brokers, tables
-from arena_core.errors import ArenaError, BrokerUnavailableError
+from arena_client.transport.channel import Channel
+from arena_core.errors import ArenaError
 from arena_core.sizes import format_size
-from arena_proto import addresses, limits, link_pb2
 from arena_proto import arena_pb2 as pb
 
 
@@ -28,7 +28,9 @@ def main(arguments: Sequence[str]) -> int:
         return _remove(paths[0], options.remove, options.timeout)
 
     request = pb.ListBuffersRequest()
-    replies = {path: brokers.call(path, "ListBuffers", request, options.timeout) for path in paths}
+    replies = {
+        path: brokers.call(path, request, pb.ListBuffersResponse, options.timeout) for path in paths
+    }
     if options.json:
         print(tables.as_json(replies))
         return 0
@@ -55,21 +57,13 @@ def _user(uid: int) -> str:
 def _remove(path: Path, names: Sequence[str], timeout: float) -> int:
     """Remove all that can be. The link tells the broker who is asking."""
     failed = False
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
-        link.settimeout(timeout)
-        try:
-            link.connect(str(addresses.link_path(path)))
-            greeting = link_pb2.Greeting.FromString(link.recv(limits.PACKET_BYTES))
-        except OSError as error:
-            raise BrokerUnavailableError(f"cannot reach the broker at {path}: {error}") from None
-        if not greeting.ticket:
-            raise ArenaError(f"the broker refused the connection: {greeting.refusal}")
+    with contextlib.closing(Channel(path, timeout)) as channel:
         for name in names:
-            request = pb.UnpublishRequest(ticket=greeting.ticket, name=name)
+            request = pb.UnpublishRequest(ticket=channel.ticket, name=name)
             try:
-                brokers.call(path, "Unpublish", request, timeout)
+                channel.call("Unpublish", request, timeout)
                 print(f"removed {name}")
-            except ArenaError as error:
+            except (ArenaError, ValueError) as error:
                 print(f"arena-broker buffers: {error}", file=sys.stderr)
                 failed = True
     return int(failed)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from arena_broker.config import VERSION
 from arena_broker.daemon import probe
 from arena_cli import brokers
-from arena_client import discovery
+from arena_client.transport import discovery
 from arena_core import linux
 from arena_core.devices import open_device
 from arena_core.devices.cuda.device import CudaDevice

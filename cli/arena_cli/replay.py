@@ -12,6 +12,7 @@ from typing import Any
 
 import arena_client as ac
 from arena_cli.traces import FREED, Trace, read_trace
+from arena_client.arena import runtime_of
 from arena_core.sizes import format_size
 
 _JSON_VERSION = 1
@@ -65,7 +66,7 @@ def replay(arena: ac.Arena, trace: Trace, warm_passes: int) -> Result:
 def _run(arena: ac.Arena, steps: list[list[tuple[int, int]]], blocks: int) -> tuple[int, list[int]]:
     """Return one pass's nanoseconds, and the calls that each step made."""
     live: list[Any] = [None] * blocks
-    alloc, session, rpcs = arena.alloc, arena._session, []
+    alloc, session, rpcs = arena.alloc, runtime_of(arena).session, []
     began = time.perf_counter_ns()
     for number, step in enumerate(steps):
         before = session.rpcs  # stats() would itself be a call, in rpc mode

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 from arena_client import aio
 from arena_client.arena import Arena
 from arena_client.connecting import connect
-from arena_client.scopes import Capture, Scope
+from arena_client.memory.scopes import Capture, Scope
+from arena_client.memory.storage import Storage, require_live
+from arena_client.runtime.stats import Stats
 from arena_client.spawning import spawn
-from arena_client.stats import Stats
-from arena_client.storage import Storage, require_live
 from arena_core.errors import (
     ArenaError,
     BrokerUnavailableError,
@@ -31,13 +31,13 @@ from arena_core.errors import (
 from arena_core.findings import Finding
 
 if TYPE_CHECKING:
-    from arena_client.explain import Explanation
+    from arena_client.debug.explain import Explanation
 else:
 
     def __getattr__(name: str) -> object:
         if name != "Explanation":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from arena_client.explain import Explanation  # it imports NumPy
+        from arena_client.debug.explain import Explanation  # it imports NumPy
 
         return Explanation
 

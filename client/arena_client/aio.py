@@ -16,7 +16,10 @@ from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
 from arena_client import arena as blocking
-from arena_client import arrays, connecting, scopes, spawning, storage
+from arena_client import connecting, spawning
+from arena_client.memory import imports, scopes, storage
+from arena_client.runtime.base import Runtime
+from arena_client.runtime.scope_state import ScopeState
 from arena_core._native import Sites
 
 __all__ = ["Arena", "Capture", "Scope", "Storage", "connect", "spawn"]
@@ -34,12 +37,14 @@ async def spawn(*arguments: Any, **options: Any) -> Arena:
     return Arena(await asyncio.to_thread(spawning.spawn, *arguments, **options))
 
 
-def _off_loop(arena: blocking.Arena, work: Callable[[], T]) -> Coroutine[Any, Any, T]:
+def _off_loop(runtime: Runtime, work: Callable[[], T]) -> Coroutine[Any, Any, T]:
     """Run work on another thread, as if from the caller's scope and line."""
-    scope, site = arena._scope(), arena._site()
+    scope, site = runtime.scope(), runtime.site()
 
     def run() -> T:
-        arena._set_scope(scope)  # in the copy of the context that to_thread makes
+        runtime.set_scope(
+            scope, scope.id if scope else 0
+        )  # in the copy of the context that to_thread makes
         Sites.lend(site)
         try:
             return work()
@@ -70,22 +75,22 @@ def _unwrap(value: Any) -> Any:
     return value.blocking if isinstance(value, _Wrapper) else value
 
 
-def _with_its_stream(arena: blocking.Arena, value: Any) -> Any:
+def _with_its_stream(runtime: Runtime, value: Any) -> Any:
     """Tie a GPU array to its framework's current stream, which another thread would not see."""
     cupy = sys.modules.get("cupy")
     on_gpu = getattr(value, "is_cuda", False) or (cupy and isinstance(value, cupy.ndarray))
-    return arrays.as_source(value, arena._device) if on_gpu else value
+    return imports.as_source(value, runtime.device) if on_gpu else value
 
 
 def _awaitable(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
     def method(self: _Wrapper, /, *arguments: Any, **options: Any) -> Coroutine[Any, Any, Any]:
         def prepare(value: Any) -> Any:
             copies_it = name in ("write", "from_array")
-            return _with_its_stream(self._arena, _unwrap(value)) if copies_it else _unwrap(value)
+            return _with_its_stream(self._runtime, _unwrap(value)) if copies_it else _unwrap(value)
 
         call, keywords = getattr(self.blocking, name), {k: prepare(v) for k, v in options.items()}
         work = partial(call, *map(prepare, arguments), **keywords)
-        return _off_loop(self._arena, lambda: self._wrap(work()))
+        return _off_loop(self._runtime, lambda: self._wrap(work()))
 
     method.__name__ = name
     return method
@@ -94,9 +99,9 @@ def _awaitable(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
 class _Wrapper:
     """Passes on whatever cannot block. ``blocking`` is the ordinary object underneath."""
 
-    def __init__(self, wrapped: Any, arena: blocking.Arena) -> None:
+    def __init__(self, wrapped: Any, runtime: Runtime) -> None:
         self.blocking = wrapped
-        self._arena = arena
+        self._runtime = runtime
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.blocking, name)
@@ -110,7 +115,7 @@ class _Wrapper:
     def _wrap(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self._wrap(each) for key, each in value.items()}
-        return Storage(value, self._arena) if isinstance(value, storage.Storage) else value
+        return Storage(value, self._runtime) if isinstance(value, storage.Storage) else value
 
 
 class Stream(_Wrapper):
@@ -128,14 +133,16 @@ class Storage(_Wrapper):
     persist = _awaitable("persist")
 
     def view(self, offset: int, length: int | None = None) -> Storage:
-        return Storage(self.blocking.view(offset, length), self._arena)
+        return Storage(self.blocking.view(offset, length), self._runtime)
 
     def record_stream(self, stream: object) -> None:
         self.blocking.record_stream(_unwrap(stream))
 
 
 class Scope(_Wrapper):
-    blocking: scopes.Scope
+    def __init__(self, state: ScopeState) -> None:
+        super().__init__(scopes.Scope(state), state.runtime)
+        self._state = state
 
     def keep(self, *storages: Any) -> Any:
         self.blocking.keep(*map(_unwrap, storages))
@@ -143,9 +150,9 @@ class Scope(_Wrapper):
 
     async def __aenter__(self) -> Scope:
         # A scope left open would keep its parent from closing.
-        entering = _off_loop(self._arena, self.blocking._begin)
+        entering = _off_loop(self._runtime, self._state.begin)
         await _to_its_end(entering, undo=partial(self._end, failed=True))
-        self._arena._set_scope(self.blocking)
+        self._state.make_current()
         return self
 
     async def __aexit__(
@@ -157,29 +164,29 @@ class Scope(_Wrapper):
         try:
             await self._end(failed=kind is not None)
         finally:
-            self.blocking._overdue = True
+            self._state.overdue = True
 
     async def close(self) -> None:
         await self._end(failed=False)
 
     async def _end(self, *, failed: bool) -> None:
         try:
-            await _to_its_end(_off_loop(self._arena, partial(self.blocking._end, failed=failed)))
+            await _to_its_end(_off_loop(self._runtime, partial(self._state.end, failed=failed)))
         finally:
-            if not self.blocking._open:  # the other thread changed only its own context
-                self._arena._open_scope()
+            if not self._state.open:  # the other thread changed only its own context
+                self._runtime.open_scope()
 
 
 class Capture(_Wrapper):
     release = _awaitable("release")
 
     async def __aenter__(self) -> Capture:
-        entering = _off_loop(self._arena, self.blocking.__enter__)
+        entering = _off_loop(self._runtime, self.blocking.__enter__)
         await _to_its_end(entering, undo=partial(self.__aexit__, asyncio.CancelledError))
         return self
 
     async def __aexit__(self, *failure: Any) -> None:
-        await _to_its_end(_off_loop(self._arena, partial(self.blocking.__exit__, *failure)))
+        await _to_its_end(_off_loop(self._runtime, partial(self.blocking.__exit__, *failure)))
 
 
 class Arena(_Wrapper):
@@ -201,20 +208,20 @@ class Arena(_Wrapper):
     close = _awaitable("close")
 
     def __init__(self, arena: blocking.Arena) -> None:
-        super().__init__(arena, arena)
-        self.stream = Stream(arena.stream, arena)
+        super().__init__(arena, blocking.runtime_of(arena))
+        self.stream = Stream(arena.stream, self._runtime)
 
     def new_stream(self) -> Stream:
-        return Stream(self._arena.new_stream(), self._arena)
+        return Stream(self.blocking.new_stream(), self._runtime)
 
     def step(self, name: str = "step", *, reclaim: bool = False) -> Scope:
-        return Scope(self._arena.step(name, reclaim=reclaim), self._arena)
+        return Scope(ScopeState(self._runtime, name, step=True, reclaim=reclaim))
 
     def scope(self, name: str = "", *, reclaim: bool = False) -> Scope:
-        return Scope(self._arena.scope(name, reclaim=reclaim), self._arena)
+        return Scope(ScopeState(self._runtime, name, step=False, reclaim=reclaim))
 
     def capture(self) -> Capture:
-        return Capture(self._arena.capture(), self._arena)
+        return Capture(self.blocking.capture(), self._runtime)
 
     async def __aenter__(self) -> Arena:
         return self

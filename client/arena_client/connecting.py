@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 import sys
 import time
@@ -11,16 +10,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from arena_client.arena import Arena
-from arena_client.discovery import find_broker
-from arena_client.interfaces import AnyEngine
-from arena_client.leasing import LeaseSource
-from arena_client.remote.engine import RemoteEngine
-from arena_client.reporter import Reporter
-from arena_client.tenancy import Alarm, Tenancy
+from arena_client.runtime.lease import LeaseRuntime
+from arena_client.runtime.rpc.runtime import RpcRuntime
+from arena_client.transport.discovery import find_broker
 from arena_client.transport.session import Session
 from arena_core.devices import open_device
-from arena_core.engine import Engine
 from arena_core.errors import BrokerUnavailableError
+from arena_core.parsing import parse_seconds
 from arena_core.policy import POISON_WORDS, Policy, debug_from_environment, poison_from_environment
 from arena_core.sizes import parse_size
 from arena_proto import addresses, limits
@@ -135,33 +131,24 @@ def _program_name() -> str:
 
 def _seconds(given: float | None, name: str, environ: Mapping[str, str], default: float) -> float:
     variable = f"ARENA_BROKER_{name.upper()}"
-    source, value = (variable, environ.get(variable) or default) if given is None else (name, given)
-    try:
-        if 0 <= (seconds := float(value)) < math.inf:
-            return seconds
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(f"{source} must be a number of seconds, not {value!r}")
+    if given is None:
+        return parse_seconds(environ.get(variable) or default, variable)
+    return parse_seconds(given, name)
 
 
 def _open(path: Path, request: pb.OpenArenaRequest, timeout: float) -> Arena:
     session = Session(path, request, timeout)
     try:
-        terms, reporter, alarm = session.terms, Reporter(), Alarm()
+        terms = session.terms
         device = open_device(terms.device.uuid)
         policy = Policy(_WORDS.get(terms.poison, 0), terms.debug, terms.quarantine_bytes)
-        engine: AnyEngine
-        if request.mode == pb.MODE_LEASE:
-            engine = Engine(device, LeaseSource(session), policy, reporter.name_holder)
-        else:
-            engine = RemoteEngine(session, device, policy, reporter.name_holder, alarm.ring)
-        tenancy = Tenancy(session, engine, alarm)
+        kind = LeaseRuntime if request.mode == pb.MODE_LEASE else RpcRuntime
+        arena = Arena(kind.open(session, device, policy))
     except BaseException:
         session.end()
         raise
     if policy.word:
         _log.warning("poison is on: reclaimed memory is filled with %#010x, at a cost", policy.word)
-    arena = Arena(tenancy, reporter)
     for watcher in watchers:
         watcher(arena)
     return arena

@@ -24,7 +24,7 @@ from typing import Any
 
 from arena_client.arena import Arena
 from arena_client.connecting import connect
-from arena_client.storage import Storage
+from arena_client.memory.storage import Storage
 from arena_core.errors import ArenaError
 
 __all__ = ["attach_or_publish", "task_arena"]

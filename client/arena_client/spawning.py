@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from arena_client.arena import Arena
+from arena_client.arena import Arena, runtime_of
 from arena_client.connecting import connect
 from arena_client.transport.forks import gate
 from arena_core.errors import BrokerUnavailableError
@@ -47,7 +47,7 @@ def spawn(device: int | str = "auto", capacity: int | str | None = None, **optio
     except BaseException:
         broker.stop()
         raise
-    arena._tenancy.on_end = broker.stop
+    runtime_of(arena).resources.on_end = broker.stop
     return arena
 
 

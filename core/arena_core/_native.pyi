@@ -1,7 +1,7 @@
 """The C++ core. core/native/heap.h describes what each of Heap's methods does."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar, final
+from typing import Any, TypeVar, final
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -110,11 +110,6 @@ class Sites:
 
 class Storage:
     nbytes: int
-    _id: int
-    _address: int
-    _offset: int
-    _dtype: np.dtype[Any] | None
-    _owner: Any
     @property
     def alive(self) -> bool: ...
     @property
@@ -125,10 +120,6 @@ class Storage:
     def dtype(self) -> np.dtype[Any]: ...
     def free(self) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
-    def _part(
-        self: _S, offset: int, nbytes: int, shape: tuple[int, ...], dtype: np.dtype[Any] | None, /
-    ) -> _S: ...
-    def _mark_exported(self) -> None: ...
 
 @final
 class View:
@@ -136,13 +127,22 @@ class View:
     def __new__(cls, storage: Storage, writable: bool, /) -> View: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
-class Allocator(Generic[_S]):
-    _engine: Any
-    _sites: Sites | None
-    def __init__(self, engine: object, heap: Heap | None, stream: int, /) -> None: ...
+class Allocator:
+    def __init__(self, heap: object, stream: int, /, **callbacks: Callable[..., object]) -> None:
+        """Unless ``heap`` is a native Heap, the first five callbacks answer for its blocks.
+
+        Args:
+            free, drop, add_view, drop_view, alive: As the Heap's methods of those names.
+            dead_error: ``(storage, operation)`` gives the exception for using a dead storage.
+            alloc, empty: ``(self, ...)`` handle the arguments that the native methods do not.
+            dtype: ``(spelling)`` gives a NumPy dtype.
+            grow: ``(self, size, stream, site, flags)`` places a block when the heap has no room,
+                and gives its id and address.
+            collect, attend: ``(self)`` read the heap's findings and events. ``attend`` may raise.
+        """
     def alloc(
         self, nbytes: int | str, *, persistent: bool = False, stream: object = None
-    ) -> _S: ...
+    ) -> Any: ...
     def empty(
         self,
         shape: int | Sequence[int],
@@ -150,8 +150,8 @@ class Allocator(Generic[_S]):
         *,
         persistent: bool = False,
         stream: object = None,
-    ) -> _S: ...
-    def _place(
+    ) -> Any: ...
+    def place(
         self,
         nbytes: int,
         shape: tuple[int, ...] | None,
@@ -159,8 +159,8 @@ class Allocator(Generic[_S]):
         stream: int,
         flags: int,
         /,
-    ) -> _S: ...
-    def _wrap(
+    ) -> Any: ...
+    def wrap(
         self,
         block: int,
         address: int,
@@ -168,12 +168,20 @@ class Allocator(Generic[_S]):
         shape: tuple[int, ...] | None,
         dtype: np.dtype[Any] | None,
         /,
-    ) -> _S: ...
-    def _scope(self) -> Any: ...
-    def _set_scope(self, scope: object, /) -> object: ...
-    def _site(self) -> int: ...
-    def _use_sites(self, sites: Sites, /) -> None: ...
+    ) -> Any: ...
+    def scope(self) -> Any: ...
+    def set_scope(self, scope: object, scope_id: int, /) -> object: ...
+    def site(self) -> int: ...
+    def record_sites(self, sites: Sites, /) -> None: ...
 
+def unpack(storage: Storage, /) -> tuple[Any, int, int, int, bool]:
+    """Return its owner, block, address, offset in the block, and whether it has a dtype."""
+
+def part(
+    whole: _S, offset: int, nbytes: int, shape: tuple[int, ...], dtype: np.dtype[Any] | None, /
+) -> _S: ...
+def mark_exported(storage: Storage, /) -> None: ...
+def set_storage_exporter(as_array: Callable[[Any], object], /) -> None: ...
 def acquire_host_stream() -> int: ...
 def recycle_host_stream(stream: int, /) -> None: ...
 def host_work_submitted(stream: int, /) -> None: ...

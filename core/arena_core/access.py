@@ -38,7 +38,6 @@ class Access:
         self.streams = StreamTable(device, blocks.known_streams)
         self._blocks = blocks
         self._device = device
-        self._on_host = device.ordinal is None
 
     def read(self, extent: Extent, host: int) -> None:
         with self.held(extent) as address:
@@ -110,7 +109,7 @@ class Access:
     def settle(self, *blocks: int) -> None:
         """Wait until the host may touch these blocks."""
         streams = self._streams(blocks)
-        if not self._on_host and self._viewed(blocks):
+        if self._device.queues_work and self._viewed(blocks):
             streams += self.streams.kept_alive()  # a wait for the device breaks any capture on it
         if any(map(self._blocks.capturing, streams)):
             raise CaptureError("the host cannot read or write device memory during a capture")
@@ -141,7 +140,7 @@ class Access:
             return
         if not any(map(self._blocks.capturing, streams)):
             self._device.hooks.run()
-        if self._on_host:
+        if not self._device.queues_work:
             self._wait(blocks, everything=bool(others))
             yield streams[0]
             return

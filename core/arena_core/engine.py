@@ -17,8 +17,8 @@ from arena_core.devices.base import EVERY_STREAM, Device
 from arena_core.errors import ArenaError, CaptureError, OutOfMemoryError
 from arena_core.policy import Policy
 from arena_core.records import BlockInfo, Corruption
+from arena_core.segments import Segments, SegmentSource
 from arena_core.sizes import format_size
-from arena_core.supply import SegmentSource, Supply
 
 TOP_HOLDERS = 5
 
@@ -59,7 +59,7 @@ class Engine:
         self.policy = policy
         self.stream = device.new_stream()
         self.heap, self._dispose = device.new_heap(self.stream.handle, policy, secrets.randbits(31))
-        self.supply = Supply(self.heap, device, source)
+        self.segments = Segments(self.heap, device, source)
         self.access = Access(self.heap, device)
         self.access.streams.note(self.stream)
         self._source = source
@@ -77,11 +77,11 @@ class Engine:
         collect_garbage: bool = True,
     ) -> tuple[int, int]:
         """Allocate, growing if need be, and return the block's id and address."""
-        if flags & FRAMEWORK and self.device.ordinal is not None:
+        if flags & FRAMEWORK and self.device.queues_work:
             self.add_framework_stream(stream)
             if (placed := self.heap.alloc(size, stream, scope, site, flags, private))[0]:
                 return placed
-            self.supply.grow_head(size, stream)
+            self.segments.grow_head(size, stream)
         attempts = self._attempts(size, stream, private, collect_garbage)
         while not (placed := self.heap.alloc(size, stream, scope, site, flags, private))[0]:
             next(attempts)
@@ -89,10 +89,10 @@ class Engine:
 
     def make_room(self, size: int, stream: int, private: bool, collect_garbage: bool) -> None:
         """Grow until a block fits, for a native caller that then tries again."""
-        if self.device.ordinal is not None:
+        if self.device.queues_work:
             if self.add_framework_stream(stream):
                 return
-            self.supply.grow_head(size, stream)
+            self.segments.grow_head(size, stream)
         attempts = self._attempts(size, stream, private, collect_garbage)
         while not self.heap.prepare(size, stream, private):
             next(attempts)
@@ -104,15 +104,17 @@ class Engine:
     def reserve(self, size: int, *, private: bool = False, collect_garbage: bool = True) -> None:
         """Grow until a block fits, and keep that room from being asked back."""
         attempts = self._attempts(size, self.stream.handle, private, collect_garbage)
-        while size and not self.supply.protect(size, self.stream.handle, private):
+        while size and not self.segments.protect(size, self.stream.handle, private):
             next(attempts)
 
     def trim(self, enough: int = 0, *, spare_reserved: bool = False) -> int:
         """Give back ``enough`` bytes of idle segments, or all, and return how many went."""
-        trimmed = self.supply.trim(enough, spare_reserved=spare_reserved)
+        trimmed = self.segments.trim(enough, spare_reserved=spare_reserved)
         if self.policy.debug and not 0 < enough <= trimmed:
             self.heap.empty_quarantine()
-            trimmed += self.supply.trim(enough and enough - trimmed, spare_reserved=spare_reserved)
+            trimmed += self.segments.trim(
+                enough and enough - trimmed, spare_reserved=spare_reserved
+            )
         return trimmed
 
     def _attempts(
@@ -122,11 +124,11 @@ class Engine:
         remedies: list[Callable[[], object]] = [self.heap.empty_quarantine]
         if not self.heap.capturing(EVERY_STREAM):  # a wait, or a finalizer, could break the capture
             if self.heap.drain_helps(stream):
-                remedies[:0] = [self.supply.drain]
+                remedies[:0] = [self.segments.drain]
             remedies.append(self._await_streams)
             if collect_garbage:
-                remedies += [gc.collect, self.supply.drain, self.heap.empty_quarantine]
-            remedies.append(lambda: self.supply.trim(spare_reserved=True))
+                remedies += [gc.collect, self.segments.drain, self.heap.empty_quarantine]
+            remedies.append(lambda: self.segments.trim(spare_reserved=True))
         # Other clients are asked only once the quarantine and other streams' free memory are
         # spent, and then once more at the end.
         patient = not (self.policy.debug or self.heap.drain_helps(stream))
@@ -134,7 +136,7 @@ class Engine:
             if not self.heap.usable:
                 raise ArenaError("the arena is closed")
             try:
-                self.supply.grow(size, stream, private, wait=patient)
+                self.segments.grow(size, stream, private, wait=patient)
             except OutOfMemoryError as refusal:
                 hopeless = self.heap.footprint(size) > self._source.limit
                 if hopeless or not (remedies or self._give_up_reserved(size, refusal)):
@@ -150,7 +152,7 @@ class Engine:
     def _give_up_reserved(self, size: int, refusal: OutOfMemoryError) -> bool:
         """Trade what reserve() took for room of the right shape, if the quota then allows it."""
         could_fit = self.heap.counters()["live_bytes"] + size <= self._source.limit
-        return refusal.over_quota and could_fit and self.supply.trim() > 0
+        return refusal.over_quota and could_fit and self.segments.trim() > 0
 
     def _refused(self, size: int, refusal: OutOfMemoryError) -> OutOfMemoryError:
         counters = self.heap.counters()
@@ -183,7 +185,7 @@ class Engine:
             raise ArenaError("check() needs debug mode: connect with debug=True")
         if self.heap.capturing(self.stream.handle):
             raise CaptureError("memory cannot be checked during a capture")
-        self.supply.drain()
+        self.segments.drain()
         self.device.synchronize(None)
         self.heap.check_all(site)
 
@@ -191,21 +193,21 @@ class Engine:
         self.device.raise_deferred(self.heap)
 
     def mapped(self) -> list[int]:
-        return list(self.supply.space.mappings)
+        return list(self.segments.space.mappings)
 
     def close(self, site: int = 0) -> None:
         """End every block, and unmap all that no raw view or framework still holds."""
         streams = [self.stream.handle, *self.heap.known_streams()]
         await_streams(self.device, streams)  # queued host work may still need its storages
-        held = self.supply.close_heap(site)
+        held = self.segments.close_heap(site)
         await_streams(self.device, streams)  # that work's frees may have queued fills
-        self.supply.unmap_except(held)
+        self.segments.unmap_except(held)
         self._dispose()
 
     def finish(self) -> None:
         """Unmap the rest, after close, once the heap has no holders."""
         await_streams(self.device, [self.stream.handle, *self.heap.known_streams()])
-        self.supply.unmap_except([])
+        self.segments.unmap_except([])
 
 
 def await_streams(device: Device, streams: list[int]) -> None:

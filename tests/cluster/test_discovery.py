@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import arena_client as ac
-from arena_client.discovery import find_broker
+from arena_client.transport.discovery import find_broker
 from arena_proto import addresses
 from tests.cluster.node import Node
 
@@ -98,7 +98,7 @@ def test_the_error_says_why_the_gpu_brokers_are_of_no_use(node, directory):
 def test_a_host_broker_alone_does_not_start_cuda(node, directory):
     code = """
 import os, sys
-from arena_client.discovery import find_broker
+from arena_client.transport.discovery import find_broker
 print(find_broker(os.environ).name, "cuda.bindings.driver" in sys.modules)
 """
     with listen(directory / "host.sock"):
@@ -134,7 +134,7 @@ def test_a_directory_that_the_user_cannot_read(node, directory, searched, messag
     (closed / "sub").mkdir(parents=True)
     code = """
 import os
-from arena_client.discovery import find_broker
+from arena_client.transport.discovery import find_broker
 if os.getuid() == 0:  # root reads everything
     os.setuid(65534)
 find_broker(os.environ)

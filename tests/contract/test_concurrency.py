@@ -196,12 +196,12 @@ def test_in_a_forked_child_an_arena_is_inert(poisoned):
 
 
 def test_a_block_reclaimed_before_zeros_clears_it_names_the_cause(arena, monkeypatch):
-    fill = arena._access.fill
+    fill = arena._runtime.access.fill
 
     def close_first(*arguments, **options):
         arena.close()
         fill(*arguments, **options)
 
-    monkeypatch.setattr(arena._access, "fill", close_first)
+    monkeypatch.setattr(arena._runtime.access, "fill", close_first)
     with pytest.raises(ac.UseAfterFreeError, match=r"zeros\(\) of .* the arena's close\(\)"):
         arena.zeros(4)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import arena_client as ac
+from arena_client.memory.handles import handle_of
 from tests.contract.rig import KIB, MIB, overlap, span
 
 USES = {
@@ -21,7 +22,7 @@ USES = {
     "pin": lambda x, live: x.pin(),
     "unpin": lambda x, live: x.unpin(),
     "persist": lambda x, live: x.persist(),
-    "record_stream": lambda x, live: x.record_stream(live._owner.stream),
+    "record_stream": lambda x, live: x.record_stream(handle_of(live).owner.stream),
     "numpy": lambda x, live: x.numpy(),
     "cupy": lambda x, live: x.cupy(),
     "dlpack": lambda x, live: x.__dlpack__(),

@@ -156,10 +156,12 @@ def test_a_forgotten_arena_keeps_its_streams_until_it_has_left(
 ):
     arena = broker.connect(name="forgotten", mode=mode)
     x = arena.empty(64, stream=arena.new_stream())
-    view, listener = rig.view(x), arena._tenancy._listener
+    view, listener = rig.view(x), arena._runtime.listener.thread
     if closed:
         arena.close()
-    with arena._tenancy._changing:  # so that the listener acts only once all of these have gone
+    with (
+        arena._runtime.resources.lock
+    ):  # so that the listener acts only once all of these have gone
         del arena, x, view
         gc.collect()
     listener.join(60)

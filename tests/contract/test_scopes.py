@@ -214,7 +214,7 @@ def test_an_exit_that_ctrl_c_interrupts_is_finished_later(arena, monkeypatch):
 
     with pytest.raises(KeyboardInterrupt), arena.step():
         x = arena.alloc(1)
-        monkeypatch.setattr(arena, "_site", interrupt)
+        monkeypatch.setattr(arena._runtime, "site", interrupt)
     assert x.alive
     arena.reset()
     assert not x.alive

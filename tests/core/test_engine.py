@@ -54,7 +54,7 @@ def test_the_address_range_is_replaced_when_trimming_has_used_it_up():
         held, regions = engine.take(64 * MIB, private=True)[0], set()
         for _ in range(40):
             block, address = engine.take(64 * MIB, private=True)
-            regions.add(engine.supply.space.at(address).region)
+            regions.add(engine.segments.space.at(address).region)
             ctypes.memset(address + 64 * MIB - 1, 1, 1)
             engine.heap.drop(held, 0)
             held = block

@@ -339,9 +339,9 @@ class Machine(RuleBasedStateMachine):
             if engine.policy.debug:
                 engine.check(0)
                 assert engine.corruptions() == []
-            engine.supply.drain()
+            engine.segments.drain()
             self.heap.empty_quarantine()
-            engine.supply.drain()
+            engine.segments.drain()
             self.heap.prepare(1, engine.stream.handle, False)
             counters = self.heap.counters()
             assert counters["largest_free_bytes"] == self.longest_range()
@@ -353,7 +353,7 @@ class Machine(RuleBasedStateMachine):
 
     def longest_range(self):
         longest = length = end = 0
-        for mapping in sorted(self.engine.supply.space.all(), key=lambda each: each.address):
+        for mapping in sorted(self.engine.segments.space.all(), key=lambda each: each.address):
             joins = self.engine.source.merges and mapping.address == end
             length, end = mapping.size + length * joins, mapping.address + mapping.size
             longest = max(longest, length)

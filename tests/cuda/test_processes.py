@@ -65,7 +65,7 @@ def test_an_arena_leaves_no_driver_object_behind(broker, mode, options, driver_c
                     arena.zeros(size, "uint8", stream=side).copy_from(x)
                 arena.trim()
             arena.alloc(KIB, persistent=True).pin()
-        arena._tenancy._listener.join(60)
+        arena._runtime.listener.thread.join(60)
 
     def census():
         gc.collect()

@@ -126,7 +126,7 @@ def test_close_does_not_destroy_the_event_that_a_trim_waits_on(driver_controls):
         engine.heap.drop(engine.take(KIB)[0], 0)
         waits = driver_controls.calls("cuEventSynchronize")
         trim = threading.Thread(target=engine.trim)
-        close = threading.Thread(target=engine.supply.close_heap, args=[0])
+        close = threading.Thread(target=engine.segments.close_heap, args=[0])
         with CudaRig(engine.device).stalled(engine.stream):
             trim.start()
             eventually(lambda: driver_controls.calls("cuEventSynchronize") > waits)

@@ -16,13 +16,13 @@ def tag(place):
 
 def poke(arena, address, nbytes=1, stream=None):
     """Write through a bare pointer, as a kernel on the arena's stream would."""
-    arena._device.fill(address, nbytes, b"\x55", (stream or arena.stream).handle)
+    arena._runtime.device.fill(address, nbytes, b"\x55", (stream or arena.stream).handle)
 
 
 def peek(arena, address, count=1):
     """Read float32 values through a bare pointer."""
-    arena._device.synchronize(None)
-    return np.frombuffer(arena._device.read_bytes(address, 4 * count), np.float32)
+    arena._runtime.device.synchronize(None)
+    return np.frombuffer(arena._runtime.device.read_bytes(address, 4 * count), np.float32)
 
 
 class DeviceArray:

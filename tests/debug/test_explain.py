@@ -5,7 +5,8 @@ import ml_dtypes  # noqa: F401
 import numpy as np
 import pytest
 
-from arena_client import census
+from arena_client.debug import nan_scan
+from arena_core import _native
 from tests.debug.support import DeviceArray, array_at, raw_view, tag
 
 FLOATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64"]
@@ -23,7 +24,7 @@ def test_a_dead_storage_has_all_three_places(arena):
     ]
     assert "the exit of scope 'attention' (depth 1) in step 0" in told.summary
     assert "x = arena.zeros((4, 8))" in str(told)
-    assert arena.explain(x._part(32, 32, (8,), x.dtype)).reclaimed == told.reclaimed
+    assert arena.explain(_native.part(x, 32, 32, (8,), x.dtype)).reclaimed == told.reclaimed
     assert arena.findings() == []  # to ask is no bug
     with pytest.raises(dataclasses.FrozenInstanceError):
         told.verdict = "live"
@@ -228,7 +229,7 @@ def test_torch_views_and_their_slices(open_host, mode):
 
 
 def test_any_slice_is_counted_as_numpy_would_however_it_is_cut_up(open_host, monkeypatch):
-    monkeypatch.setattr(census, "_PIECE_BYTES", 96)
+    monkeypatch.setattr(nan_scan, "_PIECE_BYTES", 96)
     arena, random = open_host(), np.random.default_rng(0)
     for dtype in ("float32", "float64") * 20:
         whole = arena.empty((5, 6, 7), dtype).numpy()

@@ -8,7 +8,7 @@ import stat
 import sys
 from pathlib import Path
 
-from arena_client.discovery import find_broker
+from arena_client.transport.discovery import find_broker
 from arena_proto import addresses
 from tests.deploy.processes import DEPLOY, background, run
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import arena_client as ac
+from arena_client.memory.handles import handle_of
 from tests.contract.rig import KIB, bits, rig_for, span
 from tests.hooks.programs import output, python
 
@@ -121,7 +122,7 @@ def test_torch_views_have_the_dtype(open_host, name):
 def test_a_host_export_waits_for_the_blocks_stream(open_host):
     arena = open_host()
     storage = arena.zeros(KIB)
-    rig_for(arena._device).slow_write(arena.stream, storage, 3)
+    rig_for(arena._runtime.device).slow_write(arena.stream, storage, 3)
     assert (np.from_dlpack(storage) == 3).all()
 
 
@@ -147,7 +148,7 @@ def test_dlpack_refusals_hold_nothing(open_host, open_cuda):
             storage.__dlpack__(**options)
     cuda.__dlpack__()  # never consumed
     gc.collect()
-    assert host._owner._engine.holders() == cuda._owner._engine.holders() == 0
+    assert handle_of(host).owner.heap.holders() == handle_of(cuda).owner.heap.holders() == 0
     assert not hasattr(host, "__cuda_array_interface__")
     for view_of in (memoryview, np.asarray):
         with pytest.raises(ac.ArenaError, match="NumPy cannot view"):
@@ -229,7 +230,7 @@ def test_gpu_arrays_in_and_views_out(arena):
 
 FORK_DURING_IMPORT = """
 import os, signal, sys, threading, time
-from arena_client import arrays
+from arena_client.memory import imports as arrays
 
 def slow(event, arguments):
     if event == "import" and arguments[0].startswith("ml_dtypes.") and not importing.is_set():

@@ -21,7 +21,7 @@ MIB = 1 << 20
 
 
 def in_arena(arena, array):
-    return any(block.fate == "live" for block in arena._engine.blocks_at(array.ctypes.data))
+    return any(block.fate == "live" for block in arena._runtime.heap.blocks_at(array.ctypes.data))
 
 
 def test_arrays_come_from_the_arena_only_inside_the_block(open_host):
@@ -185,7 +185,7 @@ def test_garbage_is_collected_before_a_refusal(open_host):
 
 def test_an_interrupt_during_growth_is_not_lost(open_host, monkeypatch):
     arena = open_host()
-    grow = arena._backend.make_room
+    grow = arena._runtime.engine.make_room
 
     def interrupted(*args):
         monkeypatch.undo()
@@ -194,7 +194,7 @@ def test_an_interrupt_during_growth_is_not_lost(open_host, monkeypatch):
 
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread gets signals")
-    monkeypatch.setattr(arena._backend, "make_room", interrupted)
+    monkeypatch.setattr(arena._runtime.engine, "make_room", interrupted)
     with pytest.raises(KeyboardInterrupt), arena.use("numpy"):
         np.empty(MIB)
         eventually(lambda: False, 5)

@@ -87,7 +87,7 @@ def buffers(broker):
 
 
 def await_loss(arena):
-    eventually(lambda: not arena._session.connected.is_set())
+    eventually(lambda: not arena._runtime.life.connected)
 
 
 def restart(broker):

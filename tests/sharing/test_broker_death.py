@@ -11,9 +11,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import arena_client as ac
-from arena_client import named
+from arena_client.buffers import publishing
 from arena_client.transport.channel import Channel
-from arena_client.transport.status import NoAnswerError
+from arena_client.transport.errors import NoAnswerError
 from tests.sharing.conftest import (
     MIB,
     await_loss,
@@ -37,7 +37,7 @@ def health(broker):
 
 
 def impatient(arena):
-    arena._session.timeout = 0.2  # opening it may take longer than that on a busy machine
+    arena._runtime.session.timeout = 0.2  # opening it may take longer than that on a busy machine
     return arena
 
 
@@ -80,7 +80,7 @@ def test_a_leased_client_trains_on_and_then_reconnects(start_broker, connect, ca
             needs_broker()
     assert "carries on within the memory that it holds" in caplog.text
 
-    arena._session.timeout = 60
+    arena._runtime.session.timeout = 60
     broker.start()
     grown = arena.alloc("16MiB")
     (client,) = broker.status().clients
@@ -178,7 +178,7 @@ def test_a_broker_replaced_in_the_middle_of_a_publish(start_broker, connect, mon
         restart(broker)
         eventually(lambda: states(broker) == {"writer": "open"})
 
-    once(monkeypatch, named, "_copy", replace)
+    once(monkeypatch, publishing, "_copy", replace)
     with pytest.raises(ac.BrokerUnavailableError):
         arena.publish("w", {"w": DATA})
     with pytest.raises(KeyError):
@@ -266,7 +266,7 @@ def test_a_stopped_broker_is_an_error_within_the_deadline(start_broker, connect)
             with pytest.raises(ac.BrokerUnavailableError, match="did not answer in time"):
                 needs_broker()
         assert np.array_equal(x.read(), DATA)
-    arena._session.timeout = 60
+    arena._runtime.session.timeout = 60
     y = arena.alloc("2MiB")
     # Whichever of those calls the broker went on to carry out, it counts only what is held.
     eventually(lambda: reserved(broker) == x.nbytes + y.nbytes)

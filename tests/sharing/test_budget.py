@@ -108,7 +108,7 @@ def test_a_client_that_never_reads_its_notices_does_not_block_the_broker(
     broker = start_broker("--capacity=64MiB", "--trim-wait=0.001")
     sleeper, asker = start_job(broker), connect(broker)
     sleeper.run("arena = connect(); arena.alloc('48MiB').free()")
-    source = asker._backend._source
+    source = asker._runtime.engine._source
     with stopped(sleeper.pid):
         for _ in range(400):  # more notices than a socket holds
             with (

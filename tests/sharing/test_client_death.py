@@ -224,7 +224,7 @@ def test_exit_lets_a_listener_finish_what_it_is_doing(small, start_job):
             closing.set()
             time.sleep(0.5)
             os.write(2, b"finished")
-        arena._tenancy.on_close.append(slowly)
+        arena._runtime.resources.on_close.append(slowly)
         del arena
         gc.collect()
         closing.wait()

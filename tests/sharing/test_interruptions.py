@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import arena_client as ac
-from arena_client import named
+from arena_client.buffers import publishing
 from arena_client.transport.channel import Channel
-from arena_client.transport.status import NoAnswerError
+from arena_client.transport.errors import NoAnswerError
 from tests.sharing.conftest import MIB, buffers, on, on_host, reserved
 from tests.sharing.processes import descriptors, stopped
 from tests.support.brokers import eventually
@@ -65,7 +65,7 @@ def test_a_return_whose_answer_is_lost_ends_exactly_one_hold(
     lose_next(monkeypatch, "ReturnSegments", NoAnswerError("lost"), delivered=delivered)
     del first
     arena.trim()
-    eventually(lambda: not arena._session.holdings.doubtful)
+    eventually(lambda: not arena._runtime.session.held.doubtful)
     assert buffers(small)[0].readers == 1
     assert np.array_equal(second["w"].read(), x.read())
 
@@ -78,7 +78,7 @@ def test_an_interrupted_close_is_finished_and_spares_raw_views(small, connect):
     arena = connect(small)
     x, spare = arena.from_array(DATA), arena.alloc("8MiB")
     view = x.numpy()
-    arena._tenancy.on_close.append(interrupt)
+    arena._runtime.resources.on_close.append(interrupt)
     with pytest.raises(KeyboardInterrupt):
         arena.close()
     eventually(lambda: not spare.alive and reserved(small) == 4 * MIB)
@@ -89,14 +89,14 @@ def test_an_interrupted_close_is_finished_and_spares_raw_views(small, connect):
 
 @on("host", "cuda-ipc")
 def test_a_close_during_a_publish_leaves_the_draft_until_the_copy_ends(small, connect, monkeypatch):
-    arena, copy, seen = connect(small), named._copy, []
+    arena, copy, seen = connect(small), publishing._copy, []
 
     def close_and_copy(*arguments):
         arena.close()
         seen.append(reserved(small))
         copy(*arguments)
 
-    monkeypatch.setattr(named, "_copy", close_and_copy)
+    monkeypatch.setattr(publishing, "_copy", close_and_copy)
     with pytest.raises(ac.ArenaError, match="closed"):
         arena.publish("w", {"w": DATA})
     assert seen == [4 * MIB]
@@ -121,7 +121,7 @@ def test_a_close_between_a_fetch_and_its_mapping_leaves_nothing(
     monkeypatch.setattr(Channel, "fetch", fetch_and_close)
     with pytest.raises(ac.ArenaError, match="closed"):
         arena.attach("w") if action == "attach" else arena.alloc("8MiB")
-    eventually(lambda: not small.status().clients and not arena._tenancy.attachments)
+    eventually(lambda: not small.status().clients and not arena._runtime.resources.attachments)
     assert reserved(small) == 4 * MIB
 
 
@@ -210,8 +210,8 @@ def test_a_client_stopped_past_its_deadline_carries_on(small, connect, start_job
     holder, job = connect(small), start_job(small)
     busy = holder.alloc("48MiB")
     holder.alloc("2MiB").free()
-    job.run("arena = connect(); arena._session.terms.trim_wait_seconds = 0")
-    job.start("arena._session.timeout = 1; arena.alloc('18MiB').nbytes")
+    job.run("arena = connect(); arena._runtime.session.terms.trim_wait_seconds = 0")
+    job.start("arena._runtime.session.timeout = 1; arena.alloc('18MiB').nbytes")
     eventually(lambda: holder.stats().reserved_bytes == 48 * MIB)  # so the job is waiting
     with stopped(job.pid):
         time.sleep(2.5)

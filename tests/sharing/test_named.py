@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import arena_client as ac
-from arena_client import named
+from arena_client.buffers import publishing
 from tests.sharing.conftest import MIB, buffers, on, on_host, reserved
 from tests.sharing.processes import mapped_segments, proportional_bytes
 from tests.support.brokers import eventually
@@ -55,7 +55,9 @@ def test_publish_follows_writes_that_are_pending_on_a_cuda_stream(small, connect
     arena = connect(small, mode=mode)
     x, stream = arena.zeros(100, "int8"), arena.new_stream()
     x.read()
-    arena._device.fill(x.ptr, x.nbytes, b"\x09", stream.handle)  # a kernel that the arena never saw
+    arena._runtime.device.fill(
+        x.ptr, x.nbytes, b"\x09", stream.handle
+    )  # a kernel that the arena never saw
     arena.publish("w", {"x": x})
     assert values(arena.attach("w")) == {9}
 
@@ -164,11 +166,11 @@ def test_a_publisher_killed_half_way_leaves_the_previous_version(small, connect,
     arena, job = connect(small), start_job(small)
     arena.publish("w", version(1))
     job.start("""
-        copy = ac.named._copy
+        copy = ac.buffers.publishing._copy
         def die_half_way(arena, base, placed):
             copy(arena, base, placed[:1])
             os.kill(os.getpid(), signal.SIGKILL)
-        ac.named._copy = die_half_way
+        ac.buffers.publishing._copy = die_half_way
         connect().publish("w", {"a": np.full(9, 2), "b": np.full(9, 2)})
     """)
     assert job.process.wait(60) == -9
@@ -187,7 +189,7 @@ def test_a_publish_that_raises_leaves_the_previous_version(
     arena = connect(small, mode=mode)
     kept = arena.zeros(MIB, "int32")
     arena.publish("w", version(1))
-    monkeypatch.setattr(named, "_copy", fail)
+    monkeypatch.setattr(publishing, "_copy", fail)
     with pytest.raises(failure):
         arena.publish("w", version(2))
     eventually(lambda: reserved(small) == 8 * MIB)
@@ -263,7 +265,7 @@ def test_an_attachment_dropped_during_a_capture_is_unmapped_after_it(small, conn
     arena = connect(small)
     arena.publish("w", version(1))
     found = arena.attach("w")
-    device, stream = arena._device, arena.stream.handle
+    device, stream = arena._runtime.device, arena.stream.handle
     with device.context.bound() as driver:
         relaxed = driver.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         driver("cuStreamBeginCapture", stream, relaxed)

@@ -48,7 +48,7 @@ class Worker:
                 self.row["refusals"] += 1
             except ac.BrokerUnavailableError:
                 self.row["unavailable"] += 1
-                if self.arena and self.arena._session.lost:
+                if self.arena and self.arena._runtime.life.lost:
                     self.lose_arena()
             self.row["turns"] += 1
             self.row["busy"] = 0
@@ -59,7 +59,7 @@ class Worker:
             self.arena.close()
 
     def lose_arena(self):
-        assert self.mode == "rpc", f"a leased arena was lost: {self.arena._session.lost}"
+        assert self.mode == "rpc", f"a leased arena was lost: {self.arena._runtime.life.failure()}"
         self.row["rpc_arenas_lost"] += 1
         self.arena.close()
         self.arena, self.held = None, {}

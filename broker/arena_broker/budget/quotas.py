@@ -24,7 +24,7 @@ def choose_capacity(config: Config, device: Device, inherited: int) -> int:
     headroom = config.headroom
     if headroom is None:
         # A private broker's job may fill the GPU, as it could alone. The driver refuses the rest.
-        whole_gpu = config.private and device.ordinal is not None
+        whole_gpu = config.private and device.needs_context
         headroom = 0 if whole_gpu else _usual_headroom(device, free, total)
     if config.capacity is None:
         if free - headroom < device.granularity:
@@ -40,8 +40,8 @@ def choose_capacity(config: Config, device: Device, inherited: int) -> int:
             f"a capacity of {format_size(config.capacity)}{plus} is more than the "
             f"{format_size(total)} {what}"
         )
-    if config.capacity + (0 if device.ordinal is None else headroom) > free:
-        contexts = "" if device.ordinal is None else ", and each client's CUDA context needs some"
+    if config.capacity + (headroom if device.needs_context else 0) > free:
+        contexts = ", and each client's CUDA context needs some" if device.needs_context else ""
         logs.warning(
             "tight_capacity",
             f"the capacity is {format_size(config.capacity)}, but only {format_size(free)} is "
@@ -54,7 +54,7 @@ def choose_capacity(config: Config, device: Device, inherited: int) -> int:
 
 def _usual_headroom(device: Device, free: int, total: int) -> int:
     for_programs = free // 5 if device.uses_host_memory else total // 10
-    for_contexts = 0 if device.ordinal is None else min(2 * GIB, total // 2)
+    for_contexts = min(2 * GIB, total // 2) if device.needs_context else 0
     return max(for_programs, for_contexts)
 
 

@@ -107,7 +107,7 @@ class Registry:
         link = self.links.find(request.ticket) if request.ticket else None
         name = limits.check_name(request.name, "an arena's name") or "unnamed"
         quota = choose_quota(self.config, request, self.ledger.device.granularity, self.max_quota)
-        policy = choose_policy(self.config, request, self.ledger.device.ordinal is not None, quota)
+        policy = choose_policy(self.config, request, self.ledger.device.queues_work, quota)
         if resumed:
             self._check_resume(request.resume, leases)
 

@@ -32,7 +32,7 @@ def choose_handles(config: Config, device: Device) -> list[str]:
         # it, the budget allows for it, and a GPU that admits only one context fails at start.
         size = device.granularity
         device.destroy(device.create(1, size, kinds[0], zero=config.zero, draft=False), revoke=True)
-    elif device.ordinal is None:
+    elif device.host_addressable:
         kinds = claimed
     else:
         kinds = [_first_that_works(config, device)]

@@ -112,7 +112,7 @@ class Daemon:
         await self._server.start()
         self._announce()
         self._registry.tasks.start(self._registry.sweep_for_ever())
-        if self._device.ordinal is not None:
+        if self._device.needs_context:
             self._registry.tasks.start(self._watch_device())
 
         await self._stop.wait()

@@ -87,7 +87,7 @@ class RpcArena:
             finally:
                 self._counters = self.engine.heap.counters()
                 # The client's streams cannot wait for ours, so the work must end before the reply.
-                if self.engine.device.ordinal is not None:
+                if self.engine.device.queues_work:
                     self.engine.stream.synchronize()
                     self.engine.raise_deferred()
 

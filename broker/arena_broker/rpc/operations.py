@@ -69,7 +69,7 @@ class Operations:
         self._remember_dead(dead)
         return pb.Effects(
             dead=dead,
-            layout=self._source.take_changes(self.engine.supply.space),
+            layout=self._source.take_changes(self.engine.segments.space),
             corruptions=map(messages.corruption, found),
         )
 
@@ -214,7 +214,7 @@ class Operations:
 
     def get_ipc_handle(self, request: pb.GetIpcHandleRequest) -> pb.GetIpcHandleResponse:
         block = self._live(request.block_id)
-        mapping = self.engine.supply.space.at(block.address)
+        mapping = self.engine.segments.space.at(block.address)
         if not mapping:
             raise ValueError("an empty block has no memory to open")
         segment = self._source.in_use[mapping.segment_id]

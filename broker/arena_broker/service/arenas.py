@@ -49,7 +49,7 @@ class ArenaCalls(Calls):
         self.registry.require_device()
         if client.rpc_arena:
             raise ArenaError("LeaseSegment is for an arena in lease mode")
-        if request.private and self.registry.ledger.device.ordinal is not None:
+        if request.private and not self.registry.ledger.device.host_addressable:
             raise ValueError("private pages exist on the host device only")
         if not request.least:
             raise ValueError("a segment cannot be empty")

@@ -101,7 +101,7 @@ class RpcCalls(Calls):
     async def _move(self, token: str, operation: Callable[..., T], *chunk: object) -> T:
         arena = self._arena(token, counted=False)
         # On the host a chunk is one memcpy, which costs less than gRPC's own handling of it.
-        cost = 0 if arena.engine.device.ordinal is None else math.inf
+        cost = 0 if arena.engine.device.host_addressable else math.inf
         return await arena.call(partial(operation, arena.operations, *chunk), cost=cost)
 
     def _arena(self, token: str, *, counted: bool = True) -> RpcArena:

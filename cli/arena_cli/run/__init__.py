@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from arena_cli.run import growth, program, summary
 from arena_cli.run.arenas import HOST, Arenas
 from arena_cli.run.frameworks import Frameworks
+from arena_core.parsing import parse_device
 
 FOUND_A_BUG = 3
 
@@ -56,10 +58,10 @@ def _output(text: str) -> Path:
 
 
 def _device(text: str) -> str | None:
-    name = text.removeprefix("cuda:")
-    if name not in ("host", "auto") and not name.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a GPU's number or host, not {text!r}")
-    return None if name == "auto" else name
+    with contextlib.suppress(ValueError):
+        if not (name := parse_device(text)).startswith("GPU-"):
+            return None if name == "auto" else name
+    raise argparse.ArgumentTypeError(f"expected a GPU's number or host, not {text!r}")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -100,7 +102,7 @@ def main(arguments: Sequence[str]) -> int:
     if os.getpid() != pid:  # a child of a bare fork() has run off the end of the program
         return status
 
-    outcomes = arenas.conclude(frameworks.peak_before_reset)
+    outcomes = arenas.conclude()
     for outcome in outcomes:
         growth.set_aside_slow_growth(outcome)
     findings = [finding for outcome in outcomes for finding in outcome.findings]

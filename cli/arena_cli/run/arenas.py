@@ -9,14 +9,16 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import arena_client as ac
 from arena_client import connecting
-from arena_client.discovery import find_broker
+from arena_client.arena import runtime_of
+from arena_client.runtime.lease import LeaseRuntime
+from arena_client.transport.discovery import find_broker
 
 if TYPE_CHECKING:
     from arena_cli.traces import Recorder
@@ -71,7 +73,7 @@ class Arenas:
         if socket or (device is None and (socket := environ.get("ARENA_BROKER_SOCKET"))):
             self._only = self._add(ac.connect(socket, **options), private=False).device
         elif device is not None:
-            self._only = self.get(HOST if device == HOST else f"cuda:{int(device)}").device
+            self._only = self._get(HOST if device == HOST else f"cuda:{int(device)}").device
 
         connecting.watchers.append(self._watch)
 
@@ -84,7 +86,7 @@ class Arenas:
             if self._record and first and arena.mode == "lease":
                 self._start_recording(outcome, "own")
             if arena.debug or outcome.recorder:
-                arena._reporter.quiet = True
+                runtime_of(arena).log.quiet = True
                 self._programs_own.append(outcome)
 
     def _start_afresh(self) -> None:
@@ -96,8 +98,15 @@ class Arenas:
         if self._only and on_gpu == (self._only == HOST):
             raise NotServedError(f"this run serves only {self._only}")
 
-    def get(self, device: str) -> ac.Arena:
+    def runtime(self, device: str) -> LeaseRuntime:
+        runtime = runtime_of(self._get(device))
+        assert isinstance(runtime, LeaseRuntime)
+        return runtime
+
+    def _get(self, device: str) -> ac.Arena:
         """Return the arena for ``host`` or ``cuda:N``."""
+        if opened := self._opened.get(device):
+            return opened.arena
         with self._lock:
             if device in self._opened:
                 return self._opened[device].arena
@@ -121,7 +130,7 @@ class Arenas:
 
     def _add(self, arena: ac.Arena, *, private: bool) -> ac.Arena:
         outcome = Outcome(arena, private)
-        arena._reporter.quiet = True  # the summary lists its findings
+        runtime_of(arena).log.quiet = True  # the summary lists its findings
         self._start_recording(outcome, arena.device)
         self._opened[arena.device] = outcome
         return arena
@@ -142,10 +151,11 @@ class Arenas:
     def _outcomes(self) -> list[Outcome]:
         return [*self._opened.values(), *self._programs_own]
 
-    def open_now(self) -> list[ac.Arena]:
-        return [each.arena for each in list(self._opened.values()) if each.arena._engine.usable]
+    def open_now(self) -> list[LeaseRuntime]:
+        opened = map(self.runtime, list(self._opened))
+        return [runtime for runtime in opened if runtime.heap.usable]
 
-    def conclude(self, peak_before_reset: Callable[[ac.Arena], int]) -> list[Outcome]:
+    def conclude(self) -> list[Outcome]:
         """Take the final figures and findings, and finish the traces.
 
         The arenas stay open until the process ends, since ``__del__`` methods and daemon threads
@@ -157,7 +167,7 @@ class Arenas:
             arena = outcome.arena
             with _noting_errors(outcome):
                 stats = arena.stats()
-                peak = max(stats.peak_live_bytes, peak_before_reset(arena))
+                peak = max(stats.peak_live_bytes, runtime_of(arena).peak_before_reset)
                 outcome.stats = replace(stats, peak_live_bytes=peak)
             if outcome.recorder:
                 with _noting_errors(outcome):

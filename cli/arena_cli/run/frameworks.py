@@ -12,7 +12,9 @@ import wrapt
 import arena_client as ac
 from arena_cli.run.arenas import HOST, Arenas
 from arena_cli.run.gpus import torch_has_gpu
-from arena_client import hooks
+from arena_client import frameworks
+from arena_client.frameworks.torch import cpu, cuda
+from arena_client.runtime.lease import LeaseRuntime
 
 _log = logging.getLogger("arena")
 
@@ -24,7 +26,6 @@ class Frameworks:
         self._host_chosen = host_chosen
         self._imported = False
         self._notes: dict[str, str] = {}
-        self._torch: hooks.torch.Delegate | None = None
 
     def hook_on_import(self) -> None:
         wrapt.register_post_import_hook(self._hook_numpy, "numpy")
@@ -36,14 +37,11 @@ class Frameworks:
             return ["the program imported none of NumPy, CuPy and PyTorch, so nothing was hooked"]
         return [f"{framework} {note}" for framework, note in self._notes.items()]
 
-    def peak_before_reset(self, arena: ac.Arena) -> int:
-        return self._torch.statistics.peak_before_reset(arena) if self._torch else 0
-
     def _hook_numpy(self, numpy: Any) -> None:
         self._imported = True
-        self._hook_on_host("NumPy", hooks.numpy.install)
+        self._hook_on_host("NumPy", frameworks.numpy.install)
 
-    def _hook_on_host(self, framework: str, install: Callable[[ac.Arena], None]) -> None:
+    def _hook_on_host(self, framework: str, install: Callable[[LeaseRuntime], None]) -> None:
         if self._arenas.forked:  # workers are many, and use the framework's allocator in any case
             return
         try:
@@ -51,10 +49,10 @@ class Frameworks:
         except ac.ArenaError as reason:
             self._not_hooked(framework, reason)
 
-    def _host_arena(self) -> ac.Arena:
+    def _host_arena(self) -> LeaseRuntime:
         self._arenas.require_served(on_gpu=False)
         try:
-            return self._arenas.get(HOST)
+            return self._arenas.runtime(HOST)
         except (ac.ArenaError, OSError, ValueError) as error:
             # As an Exception it could pass for a missing framework, and be ignored.
             raise SystemExit(f"arena-broker run: {error}") from error
@@ -63,7 +61,7 @@ class Frameworks:
         self._imported = True
         try:
             self._arenas.require_served(on_gpu=True)
-            hooks.cupy.install(self._finder("CuPy"))
+            frameworks.cupy.install(self._finder("CuPy"))
         except ac.ArenaError as reason:
             self._not_hooked("CuPy", reason)
 
@@ -82,31 +80,30 @@ class Frameworks:
         except ac.ArenaError as reason:
             self._not_hooked("PyTorch", reason)
 
-    def _hook_torch_on_gpus(self, find: Callable[[int], ac.Arena]) -> None:
+    def _hook_torch_on_gpus(self, find: Callable[[int], LeaseRuntime]) -> None:
         self._arenas.require_served(on_gpu=True)
-        self._torch = hooks.torch.install()
-        self._torch.find = find
+        cuda.install().find = find
 
     def _hook_torch_on_host(self) -> None:
-        self._hook_on_host("PyTorch", hooks.torch_cpu.install)
+        self._hook_on_host("PyTorch", cpu.install)
 
-        def find(gpu: int) -> ac.Arena:
-            for arena in self._arenas.open_now():  # a GPU job's CPU tensors are not served
-                hooks.torch_cpu.uninstall(arena)
-            return self._arenas.get(f"cuda:{gpu}")
+        def find(gpu: int) -> LeaseRuntime:
+            for runtime in self._arenas.open_now():  # a GPU job's CPU tensors are not served
+                cpu.uninstall(runtime)
+            return self._arenas.runtime(f"cuda:{gpu}")
 
         # The program may still change CUDA_VISIBLE_DEVICES, and so come to have a GPU.
         with contextlib.suppress(ac.ArenaError):
             self._hook_torch_on_gpus(find)
 
-    def _finder(self, framework: str) -> Callable[[int], ac.Arena]:
+    def _finder(self, framework: str) -> Callable[[int], LeaseRuntime]:
         self._notes[framework] = "allocated nothing on a GPU in this process"
 
-        def find(gpu: int) -> ac.Arena:
+        def find(gpu: int) -> LeaseRuntime:
             self._notes[framework] = f"got no arena on cuda:{gpu}"
-            arena = self._arenas.get(f"cuda:{gpu}")
+            runtime = self._arenas.runtime(f"cuda:{gpu}")
             self._notes.pop(framework, None)
-            return arena
+            return runtime
 
         return find
 
@@ -115,8 +112,8 @@ class Frameworks:
         _log.warning("arena-broker run: %s is not hooked: %s", framework, reason)
 
     def _end_step(self) -> None:
-        arenas = self._arenas.open_now()
-        for arena in arenas:
-            hooks.growth.engine_of(arena).heap.advance_step()
-        for arena in arenas:
-            arena._after_reclaim()
+        runtimes = self._arenas.open_now()
+        for runtime in runtimes:
+            runtime.heap.advance_step()
+        for runtime in runtimes:
+            runtime.after_reclaim()

@@ -1,4 +1,4 @@
-"""``arena.explain``: whose memory is this, and whose NaN?"""
+"""``arena.explain``: tells which block an array is in, and where its NaNs came from."""
 
 from __future__ import annotations
 
@@ -7,18 +7,17 @@ import ctypes
 import dataclasses
 import textwrap
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from arena_client.census import Array, Census, Tally, take_census
-from arena_client.subjects import Subject, locate
+from arena_client.debug.locate import Subject, locate
+from arena_client.debug.nan_scan import Array, NanCounts, Tally, count_nans
+from arena_client.memory.handles import handle_of
+from arena_client.runtime.base import Runtime
+from arena_client.runtime.owner import Owner
 from arena_core.access import Extent
 from arena_core.errors import ArenaError
 from arena_core.findings import DEBUG_HINT, Place, format_place, format_places
 from arena_core.records import BlockInfo
-
-if TYPE_CHECKING:
-    from arena_client.arena import Arena
-    from arena_client.owner import Owner
 
 _MOST_RELATED = 3
 _GUARD_BYTES = 256  # how far from a block an address is still counted as beside it
@@ -70,36 +69,35 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain(arena: Arena, subject: Any) -> Explanation:
+def explain(runtime: Runtime, subject: Any) -> Explanation:
     """Tell the story of a storage, a raw view, a framework's array or an address."""
-    if gone := arena._gone():
-        raise gone
-    told = _Inquiry(arena, locate(subject)).answer()
-    return dataclasses.replace(told, asked=arena._reporter.place(arena._site()))
+    runtime.life.raise_failure()
+    told = _Inquiry(runtime, locate(subject)).answer()
+    return dataclasses.replace(told, asked=runtime.log.place(runtime.site()))
 
 
 class _Inquiry:
-    def __init__(self, arena: Arena, subject: Subject) -> None:
-        self._arena = arena
+    def __init__(self, runtime: Runtime, subject: Subject) -> None:
+        self._runtime = runtime
         self._subject = subject
-        self._word = arena._backend.policy.word
-        self._on_gpu = arena._device.ordinal is not None
+        self._word = runtime.engine.policy.word
+        self._on_gpu = not runtime.device.host_addressable
         self._low, self._high = subject.layout.span
 
     def answer(self) -> Explanation:
-        subject, arena = self._subject, self._arena
+        subject, runtime = self._subject, self._runtime
         if subject.storage is not None:
-            owner: Owner = subject.storage._owner
-            if owner._session is not arena._session:
+            owner = handle_of(subject.storage).owner
+            if owner.session is not runtime.session:
                 return Explanation("unknown", f"{subject.label} belongs to another arena")
-            block = owner._engine.info(subject.block)
+            block = owner.heap.info(subject.block)
             assert block  # a storage keeps its block's record
             return self._about(block, owner)
         if subject.on_gpu not in (None, self._on_gpu):
             return self._outside()
         if not (candidates := self._candidates()):
             return self._beside_a_block() or self._outside()
-        told = self._about(candidates[0], arena)
+        told = self._about(candidates[0], runtime)
         doubts = tuple(
             self._story("reclaimed", f"it may instead be left over from {_dead(block)}", block)
             for block in candidates[1 : 1 + _MOST_RELATED]
@@ -111,7 +109,7 @@ class _Inquiry:
 
     def _candidates(self) -> list[BlockInfo]:
         """Return the blocks that it could belong to, the likeliest first."""
-        subject, heap = self._subject, self._arena._engine
+        subject, heap = self._subject, self._runtime.heap
         if subject.block and (known := heap.info(subject.block)):
             return [known]
         address = subject.base or self._low
@@ -128,16 +126,16 @@ class _Inquiry:
         return sorted(found, key=lambda b: (b.fate == "live", b.died_step), reverse=True)
 
     def _stale(self) -> list[BlockInfo]:
-        return self._arena._engine.stale_blocks()
+        return self._runtime.heap.stale_blocks()
 
     def _live(self) -> list[BlockInfo]:
-        return self._arena._engine.live_blocks() if self._arena._engine.usable else []
+        return self._runtime.heap.live_blocks() if self._runtime.heap.usable else []
 
     # What became of it.
 
     def _story(self, verdict: str, summary: str, block: BlockInfo) -> Explanation:
         allocated, viewed, reclaimed = map(
-            self._arena._reporter.place, (block.born_site, block.view_site, block.died_site)
+            self._runtime.log.place, (block.born_site, block.view_site, block.died_site)
         )
         return Explanation(verdict, summary, 0, None, allocated, viewed, reclaimed)
 
@@ -150,17 +148,17 @@ class _Inquiry:
         def read(address: int, out: Array) -> None:
             offset = address - block.address
             extent = Extent(block.id, offset, min(out.nbytes, block.size - offset))
-            owner._access.read(extent, out.ctypes.data)
+            owner.access.read(extent, out.ctypes.data)
 
         where = f"{self._subject.label} is {self._part_of(block)}{_alive(block)}"
         try:
             if block.framework:  # it may have been used on any stream
-                owner._access.settle(block.id)
-                owner._device.synchronize(None)
-            census = take_census(self._subject.layout, read, self._word, self._on_gpu)
+                owner.access.settle(block.id)
+                owner.device.synchronize(None)
+            counts = count_nans(self._subject.layout, read, self._word, self._on_gpu)
         except ArenaError as error:
             return self._story("live", f"{where}. Its contents are unknown: {error}", block)
-        return self._judge(census, self._story("live", where, block))
+        return self._judge(counts, self._story("live", where, block))
 
     def _part_of(self, block: BlockInfo) -> str:
         offset = self._subject.layout.address - block.address
@@ -209,23 +207,23 @@ class _Inquiry:
             out[:] = 0  # what lies beside it is not an arena's padding
             ctypes.memmove(out.ctypes.data + start - address, start, nbytes)
 
-        census = take_census(subject.layout, read, self._word, on_gpu=False)
+        counts = count_nans(subject.layout, read, self._word, on_gpu=False)
         # Poison can only have been carried here.
-        firsts = [tally.first for tally in census[:2] if tally.first is not None]
-        carried = Tally(census.poison.total + census.derived.total, min(firsts, default=None))
-        return self._judge(Census(Tally(), carried, census.other_nans), plain)
+        firsts = [tally.first for tally in counts[:2] if tally.first is not None]
+        carried = Tally(counts.poison.total + counts.derived.total, min(firsts, default=None))
+        return self._judge(NanCounts(Tally(), carried, counts.other_nans), plain)
 
     # What it holds.
 
-    def _judge(self, census: Census, plain: Explanation) -> Explanation:
-        if census.poison.total:
-            verdict, tally = "uninitialised", census.poison
+    def _judge(self, counts: NanCounts, plain: Explanation) -> Explanation:
+        if counts.poison.total:
+            verdict, tally = "uninitialised", counts.poison
             news = "poison: never written, or else copied or computed from poison"
-        elif census.derived.total:
-            verdict, tally = "from-poison", census.derived
+        elif counts.derived.total:
+            verdict, tally = "from-poison", counts.derived
             news = "NaN with the bits of poison: computed from reclaimed or unwritten memory"
-        elif census.other_nans.total:
-            verdict, tally = "computed-nan", census.other_nans
+        elif counts.other_nans.total:
+            verdict, tally = "computed-nan", counts.other_nans
             news = "NaN but not poison: the program computed that"
             if not self._word:
                 news = "NaN: computed, or else left by an earlier owner, since poison is off"

@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arena_client import arrays
-from arena_client.census import Layout
-from arena_client.storage import Storage
+from arena_client.debug.nan_scan import Layout
+from arena_client.memory.exports import BLOCK_ATTRIBUTE
+from arena_client.memory.handles import handle_of
+from arena_client.memory.storage import Storage
+from arena_client.runtime.owner import label_of
+from arena_client.runtime.shapes import as_dtype
 from arena_core._native import Storage as NativeStorage
 from arena_core._native import View
 
@@ -31,8 +34,9 @@ def locate(subject: Any) -> Subject:
     subject = getattr(subject, "blocking", subject)  # what aio wraps
     torch = sys.modules.get("torch")
     if isinstance(subject, Storage):
-        layout = Layout.dense(subject._address, subject.shape, subject.dtype)
-        return Subject(f"this {subject._label()} storage", layout, subject, subject._id)
+        handle = handle_of(subject)
+        layout = Layout.dense(handle.address, subject.shape, subject.dtype)
+        return Subject(f"this {label_of(subject)} storage", layout, subject, handle.block)
     if isinstance(subject, int | np.integer) and not isinstance(subject, bool):
         return _from_address(operator.index(subject))
     if isinstance(subject, float | np.generic):
@@ -72,7 +76,7 @@ def _from_numpy(array: np.ndarray[Any, Any]) -> Subject:
     link: Any = array
     for _ in range(_LONGEST_CHAIN):
         if isinstance(link, View):
-            return found._replace(storage=link.storage, block=link.storage._id)
+            return found._replace(storage=link.storage, block=handle_of(link.storage).block)
         if isinstance(link, np.ndarray) and link.flags.owndata:
             base = link.ctypes.data
             inside = base <= layout.span[0] and layout.span[1] <= base + link.nbytes
@@ -87,7 +91,7 @@ def _from_torch(torch: Any, tensor: Any) -> Subject:
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
         raise TypeError("explain() takes only a dense tensor that has data")
     try:
-        dtype = arrays.as_dtype(tensor.dtype)
+        dtype = as_dtype(tensor.dtype)
     except TypeError:  # NumPy has no name for it, and its bytes can still be poison
         dtype = np.dtype((np.void, tensor.element_size()))
     strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
@@ -99,7 +103,7 @@ def _from_torch(torch: Any, tensor: Any) -> Subject:
     return Subject(
         _label(layout, "tensor"),
         layout,
-        block=getattr(memory, "_arena_block", 0),
+        block=getattr(memory, BLOCK_ATTRIBUTE, 0),
         base=memory.data_ptr(),
         on_gpu=not on_host,
         readable=memory if owned else None,
@@ -116,5 +120,5 @@ def _from_cuda_array(array: Any) -> Subject:
     memory = getattr(getattr(array, "data", None), "mem", None)  # CuPy's
     found = Subject(_label(layout, "array"), layout, base=getattr(memory, "ptr", 0), on_gpu=True)
     if isinstance(view := getattr(memory, "_owner", None), View):
-        return found._replace(storage=view.storage, block=view.storage._id)
+        return found._replace(storage=view.storage, block=handle_of(view.storage).block)
     return found

@@ -52,28 +52,28 @@ class Tally(NamedTuple):
         return Tally(self.total + found, first if self.first is None else min(first, self.first))
 
 
-class Census(NamedTuple):
+class NanCounts(NamedTuple):
     poison: Tally = Tally()
     derived: Tally = Tally()  # poison that was negated, or converted to another width
     other_nans: Tally = Tally()
 
 
-def take_census(
+def count_nans(
     layout: Layout, read: Callable[[int, Array], None], word: int, on_gpu: bool
-) -> Census:
+) -> NanCounts:
     """Count elements. ``read(address, out)`` fetches whole aligned words, where it can.
 
     ``out`` arrives full of poison, which is right for the padding after a block's last byte.
     """
-    census = Census()
+    counts = NanCounts()
     for piece, origin in _pieces(layout, (0,) * len(layout.shape)) if layout.size else ():
         low, high = piece.span
         start = low - low % 4
         words = np.full(-((start - high) // 4), word, np.uint32)
         read(start, words.view(np.uint8))
         masks = _classify(piece._replace(address=piece.address - start), words, word, on_gpu)
-        census = Census(*(t.plus(mask, origin) for t, mask in zip(census, masks, strict=True)))
-    return census
+        counts = NanCounts(*(t.plus(mask, origin) for t, mask in zip(counts, masks, strict=True)))
+    return counts
 
 
 def _pieces(layout: Layout, origin: Index) -> Iterator[tuple[Layout, Index]]:
@@ -93,7 +93,7 @@ def _pieces(layout: Layout, origin: Index) -> Iterator[tuple[Layout, Index]]:
 
 
 def _classify(layout: Layout, words: Array, word: int, on_gpu: bool) -> tuple[Array, ...]:
-    """Return a mask for each field of Census. The layout's address is an offset into ``words``."""
+    """Return a mask for each field of NanCounts. The layout's address is relative to ``words``."""
     dtype = layout.dtype
     if dtype.kind == "c":
         half = np.dtype(f"{dtype.byteorder}f{dtype.itemsize // 2}")

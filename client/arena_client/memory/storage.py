@@ -1,17 +1,17 @@
-"""Storage. The type is native, for speed; what need not be fast is added to it here."""
+"""Storage. The type is native, for speed, and this module adds its slower methods to it."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from arena_client import arrays, views
-from arena_client.owner import Owner, dead_error
+from arena_client.memory import exports, imports
+from arena_client.memory.handles import Handle, handle_of, using
+from arena_client.runtime import shapes
+from arena_client.runtime.base import Runtime
+from arena_client.runtime.owner import dead_operands_error, label_of
 from arena_core import _native
 from arena_core.access import Extent
-from arena_core.errors import UseAfterFreeError
 from arena_core.sizes import as_count
 
 if TYPE_CHECKING:
@@ -35,8 +35,6 @@ def _extends_native(methods: T) -> T:
 class Storage(_Native):
     """Offsets and lengths count elements, in C order."""
 
-    _owner: Owner
-
     def read(self, out: Any = None) -> np.ndarray[Any, Any]:
         """Copy to the host, after the sync hooks and all earlier work on the block's streams.
 
@@ -45,26 +43,10 @@ class Storage(_Native):
         """
         import numpy as np
 
-        with self._using("read()") as extent:
-            target = np.empty(self.shape, self.dtype) if out is None else self._check_out(out)
-            self._owner._access.read(extent, target.ctypes.data)
+        with using(self, "read()") as this:
+            target = np.empty(self.shape, self.dtype) if out is None else _check_out(this, out)
+            this.owner.access.read(this.extent, target.ctypes.data)
         return target
-
-    def _check_out(self, out: Any) -> np.ndarray[Any, Any]:
-        import numpy as np
-
-        array = np.asarray(memoryview(out)) if isinstance(out, bytearray | memoryview) else out
-        if not isinstance(array, np.ndarray):
-            raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
-        if self._dtype is not None and array.dtype != self.dtype:
-            raise TypeError(f"out has dtype {array.dtype}, and the storage has {self.dtype}")
-        arrays.as_dtype(array.dtype)
-        if not (array.flags.c_contiguous and array.flags.writeable):
-            raise ValueError("out must be C-contiguous and writable")
-        shaped = array.ndim > 1 and self._dtype is not None
-        if array.nbytes < self.nbytes or (shaped and array.shape != self.shape):
-            raise ValueError(f"out has shape {array.shape}, and the storage has {self.shape}")
-        return array
 
     def write(self, array: Any, offset: int = 0) -> None:
         """Copy an array in, ``offset`` elements along, after all earlier work on the block.
@@ -72,109 +54,85 @@ class Storage(_Native):
         The array has this storage's dtype, and is flat or consists of whole rows. Storage from
         ``alloc`` has no dtype of its own, and takes the bytes of any array.
         """
-        owner = self._owner
-        with self._using("write()", writing=True) as whole:
+        with using(self, "write()", writing=True) as this:
+            access = this.owner.access
             if isinstance(array, Storage):
-                self._check_rows(array.shape, array.dtype)
-                start = self._span(offset, array.nbytes).offset - whole.offset
-                self._part(start, array.nbytes, array.shape, array.dtype).copy_from(array)
+                _check_rows(this, array.shape, array.dtype)
+                start = _span(this, offset, array.nbytes).offset - this.offset
+                _native.part(self, start, array.nbytes, array.shape, array.dtype).copy_from(array)
                 return
-            source = arrays.as_source(array, owner._device, self.dtype)
-            self._check_rows(source.shape, source.dtype)
-            extent = self._span(offset, source.nbytes)
+            source = imports.as_source(array, this.owner.device, self.dtype)
+            _check_rows(this, source.shape, source.dtype)
+            extent = _span(this, offset, source.nbytes)
             if source.on_device:
-                owner._access.copy_in(extent, source.address, [owner._streams.note(source.stream)])
+                access.copy_in(extent, source.address, [access.streams.note(source.stream)])
             else:
-                owner._access.write(extent, source.address)
-
-    def _check_rows(self, shape: tuple[int, ...], dtype: arrays.Dtype) -> None:
-        if self._dtype is None:
-            return
-        if dtype != self.dtype:
-            raise TypeError(f"the array has dtype {dtype}, and the storage has {self.dtype}")
-        if len(shape) > 1 and self.shape[1:] not in (shape, shape[1:]):
-            raise ValueError(f"the array has shape {shape}, and the storage has {self.shape}")
-
-    def _span(self, offset: int, nbytes: int) -> Extent:
-        itemsize = self.dtype.itemsize
-        start = as_count(offset, "offset") * itemsize
-        if start + nbytes > self.nbytes:
-            raise ValueError(
-                f"{nbytes // itemsize} elements at offset {offset} do not fit in a storage of "
-                f"{self.nbytes // itemsize}"
-            )
-        return Extent(self._id, self._offset + start, nbytes)
+                access.write(extent, source.address)
 
     def fill(self, value: Any) -> None:
         """Set every element. On CUDA this is queued, in order with the block's streams."""
-        with self._using("fill()", writing=True) as extent:
-            self._owner._access.fill(extent, arrays.as_pattern(value, self.dtype))
+        with using(self, "fill()", writing=True) as this:
+            this.owner.access.fill(this.extent, imports.as_pattern(value, self.dtype))
 
     def copy_from(self, other: Storage) -> None:
         """Copy a storage of the same dtype and shape, in order with both blocks' streams."""
         if not isinstance(other, Storage):
             raise TypeError(f"copy_from() takes a storage, not {type(other).__name__}; see write()")
         _require_live([(self, "copy_from() into"), (other, "copy_from() of")])
-        with self._using("copy_from()", writing=True) as target, other._using("a copy") as source:
-            self._check_copy(other)
-            ours, theirs = self._owner, other._owner
+        with using(self, "copy_from()", writing=True) as target, using(other, "a copy") as source:
+            _check_copy(target, source)
+            ours, theirs = target.owner, source.owner
             if theirs is ours:
-                ours._access.copy(target, source)
-            elif theirs._device is ours._device:
-                with theirs._access.held(source) as address:
-                    ours._access.copy_in(target, address, theirs._engine.streams_of(other._id))
+                ours.access.copy(target.extent, source.extent)
+            elif theirs.device is ours.device:
+                with theirs.access.held(source.extent) as address:
+                    streams = theirs.heap.streams_of(source.block)
+                    ours.access.copy_in(target.extent, address, streams)
             else:
                 staged = other.read()
-                ours._access.write(target, staged.ctypes.data)
-
-    def _check_copy(self, other: Storage) -> None:
-        typed = self._dtype is not None and other._dtype is not None
-        if typed and other.dtype != self.dtype:
-            raise TypeError(f"cannot copy {other.dtype} into {self.dtype}")
-        shaped = len(self.shape) > 1 and len(other.shape) > 1
-        if other.nbytes != self.nbytes or (shaped and other.shape != self.shape):
-            raise ValueError(f"cannot copy shape {other.shape} into shape {self.shape}")
+                ours.access.write(target.extent, staged.ctypes.data)
 
     def view(self, offset: int, length: int | None = None) -> Storage:
         """Return ``length`` elements, or the rest, as a flat storage that shares this block."""
-        with self._using("view()") as whole:
+        with using(self, "view()") as this:
             if length is None:
                 length = max(math.prod(self.shape) - as_count(offset, "offset"), 0)
             length = as_count(length, "length")
-            part = self._span(offset, length * self.dtype.itemsize)
-            return self._part(part.offset - whole.offset, part.nbytes, (length,), self._dtype)
+            part = _span(this, offset, length * self.dtype.itemsize)
+            dtype = self.dtype if this.typed else None
+            return _native.part(self, part.offset - this.offset, part.nbytes, (length,), dtype)
 
     def pin(self) -> None:
         """Keep the block from every reclaim until a matching ``unpin()``."""
-        with self._using("pin()"):
-            self._owner._engine.pin(self._id)
+        with using(self, "pin()") as this:
+            this.owner.heap.pin(this.block)
 
     def unpin(self) -> None:
         """Undo one ``pin()``. After the last, a ``free()`` made meanwhile takes effect."""
-        with self._using("unpin()"):
-            self._owner._engine.unpin(self._id, self._owner._site())
+        with using(self, "unpin()") as this:
+            this.owner.heap.unpin(this.block, this.owner.site())
 
     def persist(self) -> None:
         """Keep the block from every scope exit and reset."""
-        with self._using("persist()"):
-            self._owner._engine.persist(self._id)
+        with using(self, "persist()") as this:
+            this.owner.heap.persist(this.block)
 
     def record_stream(self, stream: object) -> None:
         """Say that a stream uses the block, so that reads, reuse and poison wait for it."""
-        with self._using("record_stream()"):
-            views.use_on(self, stream)
+        with using(self, "record_stream()") as this:
+            exports.use_on(this, stream, may_be_destroyed=False)
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """Return a raw view, on the host device."""
-        return views.as_numpy(self)
+        return exports.as_numpy(handle_of(self))
 
     def cupy(self) -> Any:
         """Return a raw view, for use on CuPy's current stream."""
-        return views.as_cupy(self)
+        return exports.as_cupy(handle_of(self))
 
     def torch(self) -> Any:
         """Return a raw view, for use on PyTorch's current stream."""
-        return views.as_torch(self)
+        return exports.as_torch(handle_of(self))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         return self.numpy().astype(self.dtype if dtype is None else dtype, copy=bool(copy))
@@ -187,39 +145,88 @@ class Storage(_Native):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return views.as_dlpack(self, stream, max_version, dl_device, copy)
+        return exports.as_dlpack(handle_of(self), stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return views.dlpack_device(self)
+        return exports.dlpack_device(handle_of(self))
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return views.cuda_array_interface(self)
+        return exports.cuda_array_interface(handle_of(self))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a storage cannot be pickled or copied; read() it, or publish() it")
 
     def __repr__(self) -> str:
         state = "" if self.alive else ", dead"
-        return f"<Storage {self._label()} on {self._owner._device.name}{state}>"
+        return f"<Storage {label_of(self)} on {handle_of(self).owner.device.name}{state}>"
 
-    def _label(self) -> str:
-        if self._dtype is None:
-            return f"{self.nbytes}-byte"
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
-    @contextlib.contextmanager
-    def _using(self, operation: str, *, writing: bool = False) -> Iterator[Extent]:
-        if not self.alive:
-            raise self._owner._dead(self, operation)
-        if writing and not self._owner._writable:
-            raise ValueError("an attached array is read-only; copy it with from_array()")
-        try:
-            yield Extent(self._id, self._offset, self.nbytes)
-        except UseAfterFreeError as error:
-            if error.findings or self.alive:
-                raise
-            raise self._owner._dead(self, operation) from None  # it died on the way
+_native.set_storage_exporter(Storage.numpy)
+
+
+def _check_out(this: Handle, out: Any) -> np.ndarray[Any, Any]:
+    import numpy as np
+
+    storage = this.storage
+    array = np.asarray(memoryview(out)) if isinstance(out, bytearray | memoryview) else out
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
+    if this.typed and array.dtype != storage.dtype:
+        raise TypeError(f"out has dtype {array.dtype}, and the storage has {storage.dtype}")
+    shapes.as_dtype(array.dtype)
+    if not (array.flags.c_contiguous and array.flags.writeable):
+        raise ValueError("out must be C-contiguous and writable")
+    shaped = array.ndim > 1 and this.typed
+    if array.nbytes < storage.nbytes or (shaped and array.shape != storage.shape):
+        raise ValueError(f"out has shape {array.shape}, and the storage has {storage.shape}")
+    return array
+
+
+def _check_rows(this: Handle, shape: tuple[int, ...], dtype: shapes.Dtype) -> None:
+    storage = this.storage
+    if this.typed and dtype != storage.dtype:
+        raise TypeError(f"the array has dtype {dtype}, and the storage has {storage.dtype}")
+    if this.typed and len(shape) > 1 and storage.shape[1:] not in (shape, shape[1:]):
+        raise ValueError(f"the array has shape {shape}, and the storage has {storage.shape}")
+
+
+def _check_copy(target: Handle, source: Handle) -> None:
+    ours, theirs = target.storage, source.storage
+    if target.typed and source.typed and theirs.dtype != ours.dtype:
+        raise TypeError(f"cannot copy {theirs.dtype} into {ours.dtype}")
+    shaped = len(ours.shape) > 1 and len(theirs.shape) > 1
+    if theirs.nbytes != ours.nbytes or (shaped and theirs.shape != ours.shape):
+        raise ValueError(f"cannot copy shape {theirs.shape} into shape {ours.shape}")
+
+
+def _span(this: Handle, offset: int, nbytes: int) -> Extent:
+    itemsize = this.storage.dtype.itemsize
+    start = as_count(offset, "offset") * itemsize
+    if start + nbytes > this.storage.nbytes:
+        raise ValueError(
+            f"{nbytes // itemsize} elements at offset {offset} do not fit in a storage of "
+            f"{this.storage.nbytes // itemsize}"
+        )
+    return Extent(this.block, this.offset + start, nbytes)
+
+
+def zeroed(storage: Storage) -> Storage:
+    """Clear a storage that has just been allocated, and return it."""
+    with using(storage, "zeros()") as this:  # another thread may reclaim it meanwhile
+        this.owner.access.fill(this.extent, b"\0", fresh=True)
+    return storage
+
+
+def copy_of(runtime: Runtime, array: Any, **placement: Any) -> Storage:
+    source = array if isinstance(array, Storage) else imports.as_source(array, runtime.device)
+    storage: Storage = runtime.empty(source.shape, source.dtype, **placement)
+    try:
+        storage.write(source)
+    except BaseException:
+        storage.free()  # the traceback would keep it
+        raise
+    return storage
 
 
 def require_live(*storages: Storage, **named: Storage) -> None:
@@ -238,4 +245,4 @@ def require_live(*storages: Storage, **named: Storage) -> None:
 
 def _require_live(uses: list[tuple[Storage, str]]) -> None:
     if dead := [use for use in uses if not use[0].alive]:
-        raise dead_error(dead)
+        raise dead_operands_error(dead)

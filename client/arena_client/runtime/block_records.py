@@ -1,4 +1,4 @@
-"""The client's record of blocks that no heap of its own keeps: the broker's, and attached ones."""
+"""Records of the blocks that have no heap in this process: an rpc arena's, and attached ones."""
 
 from __future__ import annotations
 
@@ -29,13 +29,14 @@ class Entry:
         return self.info._replace(views=self.views, pins=self.pins, viewed=viewed, view_site=site)
 
 
-class Shadow(ABC):
+class BlockRecords(ABC):
     """Any method may be entered from a finalizer, even in the middle of another."""
 
     def __init__(self, session: Session, device: Device, wake: Callable[[], None]) -> None:
         """``wake`` is called when the memory may no longer be needed."""
         self.entries: dict[int, Entry] = {}
         self._session = session
+        self._life = session.life
         self._device = device
         self._wake = wake
         self._closed = False
@@ -44,14 +45,14 @@ class Shadow(ABC):
 
     @property
     def usable(self) -> bool:
-        return not (self._closed or self._session.inherited)
+        return not (self._closed or self._life.inherited)
 
     def holders(self) -> int:
         return self._views
 
     def alive(self, block: int) -> bool:
         entry = self.entries.get(block)
-        valid = self.usable and not self._session.lost
+        valid = self.usable and not self._life.lost
         return valid and entry is not None and entry.info.fate == "live"
 
     def live(self, block: int) -> Entry:
@@ -74,7 +75,7 @@ class Shadow(ABC):
             entry.info = entry.info._replace(fate=fate, died_site=site, died_step=step, **more)  # type: ignore[arg-type]
 
     def hold(self, block: int) -> bool:
-        if self._session.inherited:
+        if self._life.inherited:
             return False
         with self._counting:
             if alive := self.alive(block):
@@ -88,7 +89,7 @@ class Shadow(ABC):
         return held
 
     def drop_view(self, block: int) -> None:
-        if self._session.inherited:
+        if self._life.inherited:
             return
         with self._counting:
             entry = self.entries[block]

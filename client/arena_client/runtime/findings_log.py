@@ -34,7 +34,7 @@ def _new_sites() -> Sites:
     return Sites(own, [*(folder + os.sep for folder in folders), "<__array_function__"])
 
 
-class Reporter:
+class FindingsLog:
     def __init__(self) -> None:
         self.sites = _new_sites()
         self.found: list[Finding] = []  # in debug mode: the first thousand, without repeats
@@ -42,13 +42,13 @@ class Reporter:
         self._unraised: list[Finding] = []
         self.quiet = False  # someone else shows the findings
 
-    def log(self, findings: list[Finding]) -> None:
+    def show(self, findings: list[Finding]) -> None:
         for finding in () if self.quiet else {each.signature: each for each in findings}.values():
             _log.warning("%s", finding)
 
-    def log_unraised(self) -> None:
+    def show_unraised(self) -> None:
         findings, self._unraised = self._unraised, []
-        self.log(findings)
+        self.show(findings)
 
     def place(self, site_number: int) -> Place:
         return tuple(Frame(*frame) for frame in self.sites.frames(site_number))

@@ -1,16 +1,45 @@
-"""Segments for an engine that runs in the client."""
+"""Lease mode: the heap runs in this process, over segments that the broker lends it."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterator, Sequence
 
+from arena_client.lifecycle import Phase
+from arena_client.runtime.base import Runtime
+from arena_client.runtime.findings_log import FindingsLog
+from arena_client.runtime.listener import Listener
+from arena_client.runtime.resources import Alarm, Resources
 from arena_client.transport.session import Session
-from arena_core.devices.base import Segment
+from arena_core._native import Heap
+from arena_core.devices.base import Device, Segment
+from arena_core.engine import Engine
+from arena_core.errors import ArenaError
+from arena_core.policy import Policy
 from arena_proto import arena_pb2 as pb
 
+_log = logging.getLogger("arena")
 
-class LeaseSource:
+
+class LeaseRuntime(Runtime):
+    mode = "lease"
+    heap: Heap
+    engine: Engine
+
+    @classmethod
+    def open(cls, session: Session, device: Device, policy: Policy) -> LeaseRuntime:
+        log = FindingsLog()
+        engine = Engine(device, _LeasedSegments(session), policy, log.name_holder)
+        return cls(_LeaseListener(Resources(session, engine, Alarm()), engine.heap), log)
+
+    def make_room(self, size: int, stream: int, *, private: bool = False) -> None:
+        """Grow until a framework's block fits, collecting garbage before giving up."""
+        self.require_open()
+        self.engine.make_room(size, stream, private, True)
+
+
+class _LeasedSegments:
     def __init__(self, session: Session) -> None:
         self.limit = session.terms.quota
         self.merges = session.terms.handles == pb.HANDLE_KIND_FD
@@ -19,8 +48,38 @@ class LeaseSource:
     @contextlib.contextmanager
     def lease(self, least: int, wanted: int, *, private: bool, wait: bool) -> Iterator[Segment]:
         request = pb.LeaseSegmentRequest(least=least, wanted=wanted, private=private, wait=wait)
-        with self._session.acquire("LeaseSegment", request, wanted) as grant:
-            yield grant.segment
+        with self._session.acquire(request, pb.LeaseSegmentResponse, wanted) as acquired:
+            yield acquired.segment
 
     def give_back(self, segment_ids: Sequence[int]) -> None:
         self._session.give_back(segment_ids)
+
+
+class _LeaseListener(Listener):
+    """A leased arena outlives its broker, if its segments came as descriptors."""
+
+    def __init__(self, resources: Resources, heap: Heap) -> None:
+        super().__init__(resources, heap.released_fd)
+        self._heap = heap
+        heap.show_counters(self._session.page_address)
+
+    def _broker_gone(self, message: str) -> None:
+        if self._session.terms.handles != pb.HANDLE_KIND_FD:
+            self._life.lose(f"{message}, and memory shared by IPC handle does not outlive it")
+        elif self._life.open:
+            _log.warning("%s; this arena carries on within the memory that it holds", message)
+
+    def _reconnect(self) -> None:
+        session = self._session
+        page = session.page  # the heap writes its counters there until it is given the next page
+        try:
+            session.resume()
+        except (ArenaError, OSError, ValueError) as error:
+            _log.debug("no broker has taken the arena yet: %s", error)
+        if session.page is not page:
+            self._heap.show_counters(session.page_address)
+            page.close()
+        if self._life.connected:
+            if self._life.phase is Phase.CLOSED:
+                self.resources.report_close()
+            _log.info("reconnected to the broker at %s", session.path)

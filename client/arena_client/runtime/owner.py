@@ -1,73 +1,77 @@
-"""What a storage belongs to: an arena, or an attached buffer."""
+"""What a storage belongs to: an arena's runtime, or an attached buffer."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
-from arena_client.interfaces import BlockTable
-from arena_client.reporter import Reporter
+from arena_client.runtime.findings_log import FindingsLog
+from arena_client.runtime.protocols import BlockTable
 from arena_client.transport.session import Session
 from arena_core import _native
 from arena_core.access import Access
 from arena_core.devices.base import Device
-from arena_core.errors import ArenaError, BrokerUnavailableError, UseAfterFreeError
-
-if TYPE_CHECKING:
-    from arena_client.storage import Storage
-
-    _Allocator = _native.Allocator[Storage]
-else:
-    _Allocator = _native.Allocator
-
-INHERITED = "this arena belongs to the parent process and is inert after a fork; open a new one"
+from arena_core.errors import ArenaError, UseAfterFreeError
 
 
-class Owner(_Allocator):
-    _engine: BlockTable
-    _writable = True
+class Owner(_native.Allocator):
+    """The native base class makes storages, and keeps each thread's innermost scope."""
+
+    writable = True
 
     def __init__(
         self,
-        blocks: BlockTable,
+        heap: BlockTable,
         access: Access,
         device: Device,
         stream: int,
         session: Session,
-        reporter: Reporter,
-        debug: bool,
+        log: FindingsLog,
+        **allocation_callbacks: Callable[..., object],
     ) -> None:
-        super().__init__(blocks, blocks if isinstance(blocks, _native.Heap) else None, stream)
-        self._access = access
-        self._device = device
-        self._session = session
-        self._reporter = reporter
-        self._debug = debug
-        self._streams = access.streams
-        if debug:
-            self._use_sites(reporter.sites)
+        super().__init__(
+            heap,
+            stream,
+            free=heap.free,
+            drop=heap.drop,
+            add_view=heap.add_view,
+            drop_view=heap.drop_view,
+            alive=heap.alive,
+            dead_error=dead_error,
+            **allocation_callbacks,
+        )
+        self.heap = heap
+        self.access = access
+        self.device = device
+        self.session = session
+        self.life = session.life
+        self.log = log
+        self.debug = session.terms.debug
+        if self.debug:
+            self.record_sites(log.sites)
 
-    def _gone(self) -> ArenaError | None:
-        """Return why nothing here can be used, if that is not the program's own doing."""
-        if self._session.inherited:
-            return ArenaError(INHERITED)
-        return BrokerUnavailableError(self._session.lost) if self._session.lost else None
 
-    def _dead(self, storage: Storage, operation: str) -> ArenaError:
-        return dead_error([(storage, f"{operation} of")])
+def label_of(storage: _native.Storage) -> str:
+    """Describe a storage as ``float32[2, 3]``, or as ``24-byte`` if it has no dtype."""
+    if not _native.unpack(storage)[-1]:
+        return f"{storage.nbytes}-byte"
+    return f"{storage.dtype}[{', '.join(map(str, storage.shape))}]"
 
 
-def dead_error(uses: Sequence[tuple[Storage, str]]) -> ArenaError:
+def dead_error(storage: _native.Storage, operation: str) -> ArenaError:
+    return dead_operands_error([(storage, f"{operation} of")])
+
+
+def dead_operands_error(uses: Sequence[tuple[_native.Storage, str]]) -> ArenaError:
     """Return the error for dead storages. Each comes with the words that go before its name."""
     findings = []
     for storage, words in uses:
-        owner: Owner = storage._owner
-        if gone := owner._gone():
-            return gone
-        block = owner._engine.info(storage._id)
+        owner: Owner = _native.unpack(storage)[0]
+        if failure := owner.life.failure():
+            return failure
+        block = owner.heap.info(_native.unpack(storage)[1])
         assert block
-        use = f"{words} a {storage._label()} storage"
-        findings.append(owner._reporter.use_after_free(block, use, owner._site()))
-        if owner._debug:
-            owner._reporter.note(findings[-1])
+        use = f"{words} a {label_of(storage)} storage"
+        findings.append(owner.log.use_after_free(block, use, owner.site()))
+        if owner.debug:
+            owner.log.note(findings[-1])
     return UseAfterFreeError("\n".join(map(str, findings)), findings)

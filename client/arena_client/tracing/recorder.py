@@ -12,11 +12,11 @@ import os
 import queue
 import threading
 
-from arena_client import Arena
+from arena_client.runtime.base import Runtime
+from arena_client.runtime.lease import LeaseRuntime
 from arena_client.tracing.rows import ALLOC, GROW, Rows
 from arena_client.tracing.sink import Sink
 from arena_client.transport.forks import gate
-from arena_core.engine import Engine
 from arena_core.errors import ArenaError
 from arena_core.findings import Finding
 
@@ -41,16 +41,15 @@ class Recorder:
         OSError: The file cannot be opened.
     """
 
-    def __init__(self, arena: Arena, path: str | os.PathLike[str]) -> None:
-        engine = arena._backend
-        if not isinstance(engine, Engine):
+    def __init__(self, runtime: Runtime, path: str | os.PathLike[str]) -> None:
+        if not isinstance(runtime, LeaseRuntime):
             raise ValueError("recording needs an arena in lease mode")
-        arena._require_open()
-        if any(isinstance(getattr(each, "__self__", None), Recorder) for each in arena._observers):
+        runtime.require_open()
+        if any(isinstance(getattr(each, "__self__", None), Recorder) for each in runtime.observers):
             raise ValueError("this arena is being recorded already")
-        self._arena = arena
-        self._heap = engine.heap
-        self._rows = Rows(arena)
+        self._runtime = runtime
+        self._heap = runtime.heap
+        self._rows = Rows(runtime)
         self._sink = Sink(path)
         self._closed = False
         self._failure: OSError | None = None
@@ -59,25 +58,24 @@ class Recorder:
         self._writer = threading.Thread(target=self._run, name="arena-recorder", daemon=True)
 
         gate.watched.add(self)
-        if arena._sites is None:
-            arena._use_sites(arena._reporter.sites)
+        runtime.record_sites(runtime.log.sites)
         self._heap.record(True)
-        segments = engine.supply.space.mappings.copy().values()
+        segments = runtime.engine.segments.space.mappings.copy().values()
         self._rows.add_events((GROW, 0, each.address, each.size, 0) for each in segments)
         self._rows.add_events(
             (ALLOC, each.id, each.address, each.size, each.born_site)
             for each in self._heap.live_blocks()
         )
-        arena._observers.append(self._catch_up)
-        arena._tenancy.on_close.append(self._finish)
+        runtime.observers.append(self._catch_up)
+        runtime.resources.on_close.append(self._finish)
         self._writer.start()
         self._catch_up()
 
     def close(self) -> None:
         """Add debug mode's findings, and finish the file. Closing again does nothing."""
-        if not self._closed and self._arena.debug:
+        if not self._closed and self._runtime.debug:
             with contextlib.suppress(ArenaError):  # a capture or a failed stream
-                self._arena._backend.check(self._arena._site())
+                self._runtime.engine.check(self._runtime.site())
         self._finish()
         failure, self._failure = self._failure, None
         if failure:
@@ -104,9 +102,9 @@ class Recorder:
 
     def _finish(self) -> None:
         if not self._closed:
-            findings = self._arena._reporter.found
+            findings = self._runtime.log.found
             with contextlib.suppress(ArenaError):
-                findings = self._arena.findings()
+                findings = self._runtime.findings()
             self._last_findings = findings
             self._waiters.put(_Waiter())
         if self._writer.is_alive() and threading.current_thread() is not self._writer:
@@ -132,7 +130,7 @@ class Recorder:
 
     def _write(self, last_findings: list[Finding] | None) -> None:
         self._rows.add_events(self._heap.take_events())
-        self._rows.add_findings(last_findings or self._arena._reporter.found)
+        self._rows.add_findings(last_findings or self._runtime.log.found)
         if last_findings is not None:
             self._rows.add_end()
         if self._rows.any_work or not self._sink.occupied:
@@ -146,7 +144,9 @@ class Recorder:
         self._heap.record(False)
         self._heap.take_events()
         # Another thread may be going through the old list.
-        self._arena._observers = [each for each in self._arena._observers if each != self._catch_up]
+        self._runtime.observers = [
+            each for each in self._runtime.observers if each != self._catch_up
+        ]
         while not self._waiters.empty():
             self._waiters.get().put(None)
         self._sink.close()

@@ -7,7 +7,7 @@ import linecache
 import os
 from collections.abc import Iterable
 
-from arena_client import Arena
+from arena_client.runtime.base import Runtime
 from arena_client.tracing.format import COLUMNS, VERSION
 from arena_core.findings import Finding, Place
 
@@ -24,9 +24,9 @@ class Rows:
         any_work: Whether there has been an allocation or a step.
     """
 
-    def __init__(self, arena: Arena) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self.any_work = False
-        self._reporter = arena._reporter
+        self._log = runtime.log
         self._directory = os.path.join(os.getcwd(), "")
         self._ids: dict[int, int] = {}
         self._last_id = 0
@@ -34,10 +34,10 @@ class Rows:
         self._sites = {0}
         self._findings: dict[int, Finding] = {}  # by identity, which is quick to look up
         about = {
-            "name": arena.name,
-            "device": arena.device,
-            "debug": arena.debug,
-            "step": arena.stats().step,
+            "name": runtime.session.terms.name,
+            "device": runtime.device.name,
+            "debug": runtime.debug,
+            "step": runtime.stats().step,
         }
         self._pending = [",".join(COLUMNS) + "\n", f"version,{VERSION},,,,{_cell(about)}\n"]
 
@@ -69,7 +69,7 @@ class Rows:
                 add(f"shrink,,{size},{address},,\n")
 
     def _add_site(self, site: int) -> None:
-        frames = self._frames(self._reporter.place(site))
+        frames = self._frames(self._log.place(site))
         self._pending.append(f"site,{site},,,,{_cell({'frames': frames})}\n")
         self._sites.add(site)
 

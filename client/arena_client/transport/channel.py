@@ -10,14 +10,16 @@ import socket
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
+from arena_client.transport.errors import NoAnswerError, to_exception
 from arena_client.transport.forks import gate
-from arena_client.transport.status import NoAnswerError, to_exception
 from arena_core.errors import ArenaError, BrokerUnavailableError
 from arena_proto import addresses, arena_pb2_grpc, limits, link_pb2
+
+Reply = TypeVar("Reply")
 
 _MOST_DESCRIPTORS = 3  # in one packet: an arena's notices, lock and counters
 
@@ -33,12 +35,18 @@ def open_link(path: Path, timeout: float) -> socket.socket:
             raise BrokerUnavailableError(
                 f"no broker is listening at {path}; start one with `arena-broker`, or use spawn()"
             ) from None
+        if isinstance(error, PermissionError):
+            raise BrokerUnavailableError(
+                f"cannot reach the broker at {path}: {error}; this user may not connect, since the "
+                "broker admits only its owner and its --group"
+            ) from None
         raise BrokerUnavailableError(f"cannot reach the broker at {path}: {error}") from None
     return link
 
 
-def _new_stub(channel: grpc.Channel) -> Any:
-    return arena_pb2_grpc.ArenaServiceStub(channel)  # type: ignore[no-untyped-call]
+def method_for(reply: type) -> str:
+    """Name the call that gives this reply. The protocol calls each reply ``<method>Response``."""
+    return reply.__name__.removesuffix("Response")
 
 
 def _keep_for_ever(thing: object) -> None:
@@ -74,7 +82,8 @@ class Channel:
                 channel = grpc.insecure_channel(
                     addresses.grpc_target(self.path), addresses.GRPC_OPTIONS
                 )
-                self._stubs[main] = channel, _new_stub(channel)
+                stub = arena_pb2_grpc.ArenaServiceStub(channel)  # type: ignore[no-untyped-call]
+                self._stubs[main] = channel, stub
             return self._stubs[main][1]
 
     def call(

@@ -24,7 +24,7 @@ def find_broker(environ: Mapping[str, str], device: str | int | None = None) -> 
     running, notes = brokers(environ), []
     uuid = "host"
     if device is not None:
-        uuid = open_device(str(device).removeprefix("cuda:")).uuid
+        uuid = open_device(device).uuid
     elif running.keys() - {"host"}:  # only then is it worth starting CUDA
         try:
             uuid = _own_gpu(environ)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from arena_proto import arena_pb2 as pb
 
 
-class Holdings:
+class HeldSegments:
     """What a new broker is told, and what the present one is told after an answer was lost.
 
     Attributes:

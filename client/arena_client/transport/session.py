@@ -7,16 +7,17 @@ import ctypes
 import mmap
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, Generic, TypeVar
 
-from arena_client.transport.channel import Channel
+from arena_client.lifecycle import Event, Lifecycle, Link, Phase
+from arena_client.transport.channel import Channel, Reply, method_for
+from arena_client.transport.errors import NoAnswerError
 from arena_client.transport.forks import gate
-from arena_client.transport.holdings import Holdings
-from arena_client.transport.status import NoAnswerError
+from arena_client.transport.held_segments import HeldSegments
 from arena_core.devices.base import Segment
 from arena_core.errors import ArenaError, BrokerUnavailableError
 from arena_proto import arena_pb2 as pb
@@ -27,8 +28,12 @@ _POLL_SECONDS = 0.05
 _OVERSLEPT_SECONDS = 0.5  # a deadline missed by more than this means that the process was stopped
 
 
-class Grant(NamedTuple):
-    reply: Any
+Granting = TypeVar("Granting", pb.LeaseSegmentResponse, pb.BeginPublishResponse, pb.AttachResponse)
+
+
+@dataclass(frozen=True)
+class Acquired(Generic[Granting]):
+    reply: Granting
     segment: Segment
     channel: Channel  # to the broker that made it
 
@@ -45,21 +50,16 @@ class Session:
         self.path = path
         self.timeout = timeout
         self.rpcs = 0
-        self.inherited = False
-        self.lost: str | None = None  # why the arena is gone for good
-        self.connected = threading.Event()
-        self.holdings = Holdings()
+        self.life = Lifecycle()
+        self.held = HeldSegments()
         self.wake: Callable[[], None] = lambda: None
         self.mapped: Callable[[], list[int]] = list
         self._request = request
-        self._ended = False
-        self._mismatched = False  # the present broker's segments are of no use here
         self._lock_file: BinaryIO | None = None
         gate.watched.add(self)
         self.channel = Channel(path, timeout)
         self.terms = self._open(self.channel, request)
         self.token = self.terms.token
-        self.connected.set()
 
     def _open(self, channel: Channel, request: pb.OpenArenaRequest) -> pb.OpenArenaResponse:
         try:
@@ -90,39 +90,39 @@ class Session:
         channel = Channel(self.path, self.timeout)
         if channel.boot_id == self.channel.boot_id:
             channel.close()
-            self.lost = f"the broker at {self.path} ended this arena and took its memory back"
+            self.life.lose(f"the broker at {self.path} ended this arena and took its memory back")
             return
         request = pb.OpenArenaRequest()
         request.CopyFrom(self._request)
         request.quota, request.poison = self.terms.quota, self.terms.poison
         request.debug = self.terms.debug
         request.resume.token = self.token
-        with self.holdings.lock:
-            request.resume.leased.extend(self.holdings.leased)
-            request.resume.attached.extend(self.holdings.attached)
+        with self.held.lock:
+            request.resume.leased.extend(self.held.leased)
+            request.resume.attached.extend(self.held.attached)
             terms = self._open(channel, request)
             # It stays connected even to a broker that it cannot use, which must count its memory.
-            self._mismatched = len({(t.device.uuid, t.handles) for t in (terms, self.terms)}) > 1
-            self.channel, self.holdings.doubtful = channel, False
-            self.connected.set()
+            mismatched = len({(t.device.uuid, t.handles) for t in (terms, self.terms)}) > 1
+            self.channel, self.held.doubtful = channel, False
+            self.life.apply(Event.MISMATCH if mismatched else Event.RECONNECT)
 
     # Calls.
 
     def call(
         self,
-        method: str,
-        request: Any,
+        request: object,
+        reply: type[Reply],
         *,
         nbytes: int = 0,
         waits: bool = False,
         consume: Callable[[Any], Any] | None = None,
         channel: Channel | None = None,
-    ) -> Any:
+    ) -> Reply:
         """Call the broker about this arena.
 
         Args:
-            method: Its name in arena.proto.
             request: A message, whose token is filled in, or an iterator of them.
+            reply: The type of the reply, which says which call this is.
             nbytes: How much memory the call may touch.
             waits: Whether it may wait for other clients' memory.
             consume: Reads a streamed reply.
@@ -131,7 +131,7 @@ class Session:
         deadline = time.monotonic() + self.timeout
         channel = channel or self._await_broker(deadline)
         return self._send(
-            channel, method, request, deadline + self._allowance(nbytes, waits), consume
+            channel, request, reply, deadline + self._allowance(nbytes, waits), consume
         )
 
     def _allowance(self, nbytes: int, waits: bool) -> float:
@@ -140,77 +140,79 @@ class Session:
     def _send(
         self,
         channel: Channel,
-        method: str,
-        request: Any,
+        request: object,
+        reply: type[Reply],
         deadline: float,
         consume: Callable[[Any], Any] | None = None,
-    ) -> Any:
+    ) -> Reply:
         if hasattr(request, "token"):
             request.token = self.token
         self.rpcs += 1
         timeout = min(max(deadline - time.monotonic(), _POLL_SECONDS), 1e6)
-        return channel.call(method, request, timeout, consume)
+        answer: Reply = channel.call(method_for(reply), request, timeout, consume)
+        return answer
 
     def _await_broker(self, deadline: float) -> Channel:
         while True:
-            if self.lost:
-                raise BrokerUnavailableError(self.lost)
-            if self._ended:
+            self.life.raise_failure()
+            if self.life.phase is Phase.ENDED:
                 raise ArenaError("the arena is closed")
-            if self.connected.is_set():
+            if self.life.connected:
                 return self.channel
             if time.monotonic() >= deadline:
                 raise BrokerUnavailableError(
                     f"the broker at {self.path} has gone away, and none took its place within "
                     f"{self.timeout:g} s"
                 )
-            self.connected.wait(_POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
     # Segments.
 
     @contextlib.contextmanager
-    def acquire(self, method: str, request: Any, nbytes: int = 0) -> Iterator[Grant]:
+    def acquire(
+        self, request: object, reply: type[Granting], nbytes: int = 0
+    ) -> Iterator[Acquired[Granting]]:
         """Make a call that grants a segment, to be mapped in the block.
 
         It rides out a restart of the broker. If the block raises, the segment is returned.
         """
-        allowance = self._allowance(nbytes, waits=method != "Attach")
+        allowance = self._allowance(nbytes, waits=reply is not pb.AttachResponse)
         deadline, renewed = time.monotonic() + self.timeout, False
         with contextlib.ExitStack() as stack:
             while True:
                 try:
-                    attempt = self._acquire_once(method, request, deadline, allowance)
-                    grant = stack.enter_context(attempt)
+                    attempt = self._acquire_once(request, reply, deadline, allowance)
+                    acquired = stack.enter_context(attempt)
                     break
                 except BrokerUnavailableError:
                     late = time.monotonic() - deadline
                     if late > allowance + _OVERSLEPT_SECONDS and not renewed:
                         deadline, renewed = time.monotonic() + self.timeout, True
-                    elif late >= 0 or self.lost or self._mismatched:
+                    elif late >= 0 or self.life.link in (Link.LOST, Link.MISMATCHED):
                         raise
                     time.sleep(_POLL_SECONDS)
-            yield grant
+            yield acquired
 
     @contextlib.contextmanager
     def _acquire_once(
-        self, method: str, request: Any, deadline: float, allowance: float
-    ) -> Iterator[Grant]:
+        self, request: object, kind: type[Granting], deadline: float, allowance: float
+    ) -> Iterator[Acquired[Granting]]:
         channel = self._await_broker(deadline)
-        if self._mismatched:
+        if self.life.link is Link.MISMATCHED:
             raise BrokerUnavailableError(
                 f"the broker now at {self.path} serves another device or kind of handle than the "
                 "one that this arena was opened on"
             )
-        self.square_up(deadline)
+        self.reconcile(deadline)
         with self._changing():
-            reply = self._send(channel, method, request, deadline + allowance)
-            with self.holdings.lock:
+            reply = self._send(channel, request, kind, deadline + allowance)
+            with self.held.lock:
                 if channel is not self.channel:
                     raise NoAnswerError(f"the broker at {self.path} was replaced during the call")
-                self.holdings.add(reply.segment, leased=method == "LeaseSegment")
+                self.held.add(reply.segment, leased=kind is pb.LeaseSegmentResponse)
         try:
             with self.opened(reply.segment, channel) as segment:
-                yield Grant(reply, segment, channel)
+                yield Acquired(reply, segment, channel)
         except BaseException as error:
             if reply.segment.id not in self.mapped():
                 self.abandon(reply.segment.id, error)
@@ -233,24 +235,24 @@ class Session:
         if not segment_ids:
             return
         with contextlib.suppress(ArenaError), self._changing():
-            with self.holdings.lock:  # a new broker is either told of a hold or asked to end it
-                self.holdings.forget(segment_ids)
-                channel = self.channel if self.connected.is_set() and not self.lost else None
+            with self.held.lock:  # a new broker is either told of a hold or asked to end it
+                self.held.forget(segment_ids)
+                channel = self.channel if self.life.connected else None
             if channel:
                 request = pb.ReturnSegmentsRequest(segment_ids=segment_ids)
-                self.call("ReturnSegments", request, channel=channel)
-        if not self.holdings.ids():
+                self.call(request, pb.ReturnSegmentsResponse, channel=channel)
+        if not self.held.ids():
             self.wake()  # it may have been all that a closed arena was waiting for
 
     def forget(self, segment_id: int) -> None:
         """Note that the broker has ended a hold."""
-        self.holdings.forget([segment_id])
+        self.held.forget([segment_id])
         self.wake()
 
     def abandon(self, segment_id: int, error: BaseException) -> None:
         """Return a segment whose use failed, without waiting again for a silent broker."""
         if isinstance(error, NoAnswerError | KeyboardInterrupt):
-            self.holdings.forget([segment_id])
+            self.held.forget([segment_id])
             self._doubt()
         else:
             self.give_back([segment_id])
@@ -259,7 +261,7 @@ class Session:
     def _changing(self) -> Iterator[None]:
         """Goes round a call that changes what is held, and whose answer may be lost."""
         try:
-            with self.holdings.changing():
+            with self.held.changing():
                 yield
         except BaseException as error:
             if isinstance(error, NoAnswerError) or not isinstance(error, ArenaError):
@@ -267,34 +269,33 @@ class Session:
             raise
 
     def _doubt(self) -> None:
-        with self.holdings.lock:
-            self.holdings.doubtful = True
+        with self.held.lock:
+            self.held.doubtful = True
         self.wake()
 
-    def square_up(self, deadline: float | None = None) -> None:
+    def reconcile(self, deadline: float | None = None) -> None:
         """After a lost answer, have the broker take back whatever is not held here."""
-        holdings = self.holdings
-        if not holdings.doubtful:
+        held = self.held
+        if not held.doubtful:
             return
-        with holdings.lock, contextlib.suppress(ArenaError):
-            if holdings.doubtful and holdings.steady and self.connected.is_set() and not self.lost:
-                held = pb.ReturnSegmentsRequest.Held(segment_ids=holdings.ids())
-                request = pb.ReturnSegmentsRequest(all_except=held)
+        with held.lock, contextlib.suppress(ArenaError):
+            if held.doubtful and held.steady and self.life.connected:
+                kept = pb.ReturnSegmentsRequest.Held(segment_ids=held.ids())
+                request = pb.ReturnSegmentsRequest(all_except=kept)
                 deadline = deadline or time.monotonic() + self.timeout
-                self._send(self.channel, "ReturnSegments", request, deadline)
-                holdings.doubtful = False
+                self._send(self.channel, request, pb.ReturnSegmentsResponse, deadline)
+                held.doubtful = False
 
     # The end.
 
     def end(self) -> None:
-        self._ended = True
-        self.wake, self.mapped = lambda: None, list  # the arena's descriptors need no collector
-        self.connected.clear()
+        self.life.apply(Event.END)
+        self.wake, self.mapped = lambda: None, list  # no cycle, so descriptors close at once
         self.channel.close()
         self._close_files()
 
     def disown(self) -> None:
-        self.inherited = True
+        self.life.forked()
         self._close_files()
 
     def _close_files(self) -> None:

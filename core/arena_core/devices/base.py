@@ -80,9 +80,12 @@ class Device(ABC):
     name: str  # host, or cuda:N
     uuid: str
     model: str
-    ordinal: int | None  # None on the host
+    ordinal: int | None  # CUDA's number for it
     granularity: int  # every segment is a multiple of this
-    uses_host_memory: bool
+    uses_host_memory: bool  # as an integrated GPU does
+    host_addressable: bool  # the CPU can follow its pointers, and it has private pages
+    queues_work: bool  # fills and copies go on streams, which may be captured into graphs
+    needs_context: bool  # each process that uses it takes some of its memory for that
 
     def __init__(self) -> None:
         self.hooks = SyncHooks()

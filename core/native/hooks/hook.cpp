@@ -105,7 +105,7 @@ void Hook::attend() const {
   Interruption interruption;
   attending = true;
   try {
-    sleeping_if_ended([&] { arena_.attr("_collect")(); });
+    sleeping_if_ended([&] { owner_.python.collect(arena_); });
   } catch (const nb::python_error& error) {
     if (!error.matches(arena_error_)) interruption.keep(error);  // a step's end raises those again
   }

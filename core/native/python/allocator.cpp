@@ -1,4 +1,4 @@
-// Allocator: the base class of Arena, with alloc and empty.
+// Allocator: the base class of a runtime, with alloc and empty.
 #include <cstring>
 
 #include "objects.h"
@@ -39,15 +39,14 @@ PyObject* place(Allocator* self, u64 nbytes, PyObject* shape, PyObject* dtype, S
                 u16 flags) {
   const Request request{nbytes, stream,         self->scope(), self->site(),
                         flags,  Space::kShared, std::exchange(self->forgotten, 0)};
-  const nb::handle arena(reinterpret_cast<PyObject*>(self));
   Placed placed = self->heap ? self->heap->alloc(request) : Placed{};
   if (!placed.id) {
-    const nb::object reply = arena.attr("_place_slowly")(nbytes, stream, request.site, flags);
+    const nb::object reply = self->python.grow(self->object(), nbytes, stream, request.site, flags);
     placed = {nb::cast<u64>(reply[0]), nb::cast<u64>(reply[1]), self->sites != nullptr};
   }
   nb::object storage =
       nb::steal(new_storage(self, placed.id, placed.address, nbytes, shape, dtype));
-  if (storage && placed.attention) arena.attr("_attend")();
+  if (storage && placed.attention) self->python.attend(self->object());
   return storage.release().ptr();
 }
 
@@ -59,17 +58,17 @@ bool read_size(PyObject* number, u64& size) {
   return size <= kMaxBlockBytes;
 }
 
-PyObject* delegate(Allocator* self, const char* name, PyObject* const* args, Py_ssize_t count,
+PyObject* delegate(Allocator* self, nb::handle callback, PyObject* const* args, Py_ssize_t count,
                    PyObject* keywords) {
-  const nb::object method = nb::getattr(reinterpret_cast<PyObject*>(self), name);
-  return PyObject_Vectorcall(method.ptr(), args, static_cast<size_t>(count), keywords);
+  const nb::object method = nb::steal(PyMethod_New(callback.ptr(), self->object().ptr()));
+  return method ? PyObject_Vectorcall(method.ptr(), args, count, keywords) : nullptr;
 }
 
 PyObject* alloc(Allocator* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
   return guarded([&] {
     u64 nbytes;
     if (count != 1 || keywords || !read_size(args[0], nbytes)) {
-      return delegate(self, "_alloc", args, count, keywords);
+      return delegate(self, self->python.alloc, args, count, keywords);
     }
     return place(self, nbytes, nullptr, nullptr, self->stream, 0);
   });
@@ -84,7 +83,7 @@ Allocator::KnownDtype know_dtype(Allocator* self, PyObject* spelling) {
     PyErr_Clear();
     return {};
   }
-  nb::object dtype = nb::getattr(reinterpret_cast<PyObject*>(self), "_dtype")(nb::handle(spelling));
+  nb::object dtype = self->python.dtype(nb::handle(spelling));
   const u64 itemsize = nb::cast<u64>(dtype.attr("itemsize"));
   const Allocator::KnownDtype known{Py_NewRef(spelling), dtype.release().ptr(), itemsize};
   const auto old = std::exchange(self->dtypes[self->next_dtype++ % self->dtypes.size()], known);
@@ -119,7 +118,7 @@ PyObject* empty(Allocator* self, PyObject* const* args, Py_ssize_t count, PyObje
         return place(self, nbytes, shape.ptr(), dtype.ptr(), self->stream, 0);
       }
     }
-    return delegate(self, "_empty", args, count, keywords);
+    return delegate(self, self->python.empty, args, count, keywords);
   });
 }
 
@@ -146,12 +145,15 @@ PyObject* get_scope(Allocator* self, PyObject*) {
   return Py_NewRef(frame ? PyTuple_GET_ITEM(frame, 1) : Py_None);
 }
 
-PyObject* set_scope(Allocator* self, PyObject* scope) {
+PyObject* set_scope(Allocator* self, PyObject* args) {
+  PyObject* scope;
+  unsigned long long id;
+  if (!PyArg_ParseTuple(args, "OK", &scope, &id)) return nullptr;
   return guarded([&] {
     nb::object frame = nb::none();
     if (scope != Py_None) {
       Py_XDECREF(PyContext_CopyCurrent());  // a thread has no context until one is asked for
-      const FrameKey key{current_context(), nb::cast<ScopeId>(nb::getattr(scope, "_id"))};
+      const FrameKey key{current_context(), id};
       frame = nb::make_tuple(nb::bytes(&key, sizeof key), nb::handle(scope));
     }
     return PyContextVar_Set(self->frame, frame.ptr());
@@ -160,25 +162,31 @@ PyObject* set_scope(Allocator* self, PyObject* scope) {
 
 PyObject* site(Allocator* self, PyObject*) { return PyLong_FromUnsignedLong(self->site()); }
 
-PyObject* use_sites(Allocator* self, PyObject* sites) {
+PyObject* record_sites(Allocator* self, PyObject* sites) {
   return guarded([&] {
-    if (self->sites) throw std::logic_error("this arena already records call sites");
+    if (self->sites) Py_RETURN_NONE;
     self->sites = nb::cast<Sites*>(nb::handle(sites));
     self->sites_object = Py_NewRef(sites);
     Py_RETURN_NONE;
   });
 }
 
-int init(Allocator* self, PyObject* args, PyObject*) {
-  PyObject *engine, *heap;
+int init(Allocator* self, PyObject* args, PyObject* keywords) {
+  PyObject* heap;
   unsigned long long stream;
-  if (!PyArg_ParseTuple(args, "OOK", &engine, &heap, &stream)) return -1;
-  if (self->engine || (heap != Py_None && !nb::try_cast(nb::handle(heap), self->heap))) {
-    PyErr_SetString(PyExc_TypeError, "an allocator is set up once, with a heap or None");
+  if (!PyArg_ParseTuple(args, "OK", &heap, &stream)) return -1;
+  if (self->arguments || !keywords) {
+    PyErr_SetString(PyExc_TypeError, "an allocator is set up once, with its callbacks");
     return -1;
   }
-  self->engine = Py_NewRef(engine);
-  self->heap_object = Py_NewRef(heap);
+  nb::try_cast(nb::handle(heap), self->heap);
+  self->arguments = Py_NewRef(args);
+  self->keywords = Py_NewRef(keywords);
+#define ARENA_READ(name)                                    \
+  self->python.name = PyDict_GetItemString(keywords, #name); \
+  if (!self->python.name) self->python.name = Py_None;
+  ARENA_CALLBACKS(ARENA_READ)
+#undef ARENA_READ
   self->stream = stream;
   self->frame = PyContextVar_New("arena_scope", nullptr);
   return self->frame ? 0 : -1;
@@ -189,7 +197,7 @@ void dealloc(Allocator* self) {
     Py_XDECREF(known.spelling);
     Py_XDECREF(known.dtype);
   }
-  for (PyObject* held : {self->frame, self->sites_object, self->heap_object, self->engine}) {
+  for (PyObject* held : {self->frame, self->sites_object, self->arguments, self->keywords}) {
     Py_XDECREF(held);
   }
   PyTypeObject* type = Py_TYPE(self);
@@ -204,18 +212,12 @@ PyMethodDef methods[] = {
     {"empty", as_method(empty), METH_FASTCALL | METH_KEYWORDS,
      "empty($self, shape, dtype='float32', *, persistent=False, stream=None)\n--\n\n"
      "Allocate uninitialised storage, in the caller's innermost scope unless persistent."},
-    {"_place", as_method(place_checked), METH_VARARGS, nullptr},
-    {"_wrap", as_method(wrap), METH_VARARGS, nullptr},
-    {"_scope", as_method(get_scope), METH_NOARGS, nullptr},
-    {"_set_scope", as_method(set_scope), METH_O, nullptr},
-    {"_site", as_method(site), METH_NOARGS, nullptr},
-    {"_use_sites", as_method(use_sites), METH_O, nullptr},
-    {},
-};
-
-PyMemberDef members[] = {
-    {"_engine", T_OBJECT_EX, offsetof(Allocator, engine), READONLY, nullptr},
-    {"_sites", T_OBJECT, offsetof(Allocator, sites_object), READONLY, nullptr},
+    {"place", as_method(place_checked), METH_VARARGS, nullptr},
+    {"wrap", as_method(wrap), METH_VARARGS, nullptr},
+    {"scope", as_method(get_scope), METH_NOARGS, nullptr},
+    {"set_scope", as_method(set_scope), METH_VARARGS, nullptr},
+    {"site", as_method(site), METH_NOARGS, nullptr},
+    {"record_sites", as_method(record_sites), METH_O, nullptr},
     {},
 };
 
@@ -233,8 +235,7 @@ Allocator* as_allocator(PyObject* object) {
 
 void bind_allocator(nb::module_& module) {
   PyType_Slot slots[] = {slot(Py_tp_new, PyType_GenericNew), slot(Py_tp_init, init),
-                         slot(Py_tp_dealloc, dealloc),       {Py_tp_methods, methods},
-                         {Py_tp_members, members},           {}};
+                         slot(Py_tp_dealloc, dealloc),       {Py_tp_methods, methods}, {}};
   allocator_type = add_type(module, "Allocator",
                             {"arena_core._native.Allocator", sizeof(Allocator), 0,
                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots});

@@ -1,8 +1,8 @@
 // The Python types that every allocation goes through. They are written against CPython's own
 // API, because a binding layer's dispatch would cost more than the allocation does.
 //
-// Only the common case is here. Whatever is unusual or slow goes to a method of the Python
-// subclass (arena_client/arena.py) or to the arena's engine.
+// Only the common case is here. Whatever is unusual or slow goes to a callback that the allocator
+// was given when it was made.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -15,13 +15,25 @@
 
 namespace arena {
 
+// Allocator's keyword arguments, which _native.pyi describes.
+#define ARENA_CALLBACKS(X)                                                                \
+  X(free) X(drop) X(add_view) X(drop_view) X(alive) X(dead_error) X(alloc) X(empty) X(dtype) \
+  X(grow) X(collect) X(attend)
+
+struct Callbacks {
+#define ARENA_FIELD(name) nanobind::handle name;
+  ARENA_CALLBACKS(ARENA_FIELD)
+#undef ARENA_FIELD
+};
+
 struct Allocator {
   PyObject_HEAD
-  SharedHeap* heap;  // null where the blocks are kept elsewhere, and `engine` answers for them
+  SharedHeap* heap;  // null if Python keeps the blocks, and the callbacks answer for them
   Sites* sites;      // null unless call sites are recorded
   Stream stream;
   BlockId forgotten;  // freed and then dropped; the next allocation tells the heap
-  PyObject *engine, *heap_object, *sites_object;
+  Callbacks python;
+  PyObject *arguments, *keywords, *sites_object;  // these own the heap, callbacks and sites
   PyObject* frame;  // a ContextVar: None, or (FrameKey as bytes, scope)
 
   struct KnownDtype {
@@ -31,6 +43,7 @@ struct Allocator {
   std::array<KnownDtype, 8> dtypes;
   unsigned next_dtype;
 
+  nanobind::handle object() const { return reinterpret_cast<const PyObject*>(this); }
   SiteId site() const { return sites ? sites->here() : 0; }
   // The caller's innermost scope, or 0. Needs the GIL.
   ScopeId scope() const;

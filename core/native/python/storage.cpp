@@ -1,5 +1,5 @@
 // Storage, and the View that a raw array holds. Storage's other methods are written in Python
-// (arena_client/storage.py).
+// (arena_client/memory/storage.py).
 #include "objects.h"
 
 namespace nb = nanobind;
@@ -8,6 +8,7 @@ namespace arena {
 namespace {
 
 PyTypeObject* storage_type;
+nb::handle export_array;  // makes the array behind a storage's buffer protocol
 
 // Keeps a storage referenced and its memory mapped, and offers the bytes on the host device.
 struct View {
@@ -16,30 +17,34 @@ struct View {
   bool writable;
 };
 
-nb::handle engine_of(const Storage* storage) { return storage->owner->engine; }
+nb::handle object_of(Storage* storage) { return reinterpret_cast<PyObject*>(storage); }
 
-// Calls the engine from a deallocator, where nothing can be raised.
+Storage* as_storage(nb::handle object) {
+  if (!Py_IS_TYPE(object.ptr(), storage_type)) throw nb::type_error("expected a storage");
+  return reinterpret_cast<Storage*>(object.ptr());
+}
+
+// For a deallocator, where nothing can be raised.
 template <class... Args>
-void tell_engine(const Allocator* owner, const char* method, Args... args) noexcept {
+void call_quietly(nb::handle callback, Args... args) noexcept {
   const nb::error_scope pending;
-  const auto call = [&] { return nb::getattr(owner->engine, method)(args...).release().ptr(); };
-  if (!nb::steal(guarded(call))) PyErr_WriteUnraisable(owner->engine);
+  const auto call = [&] { return callback(args...).release().ptr(); };
+  if (!nb::steal(guarded(call))) PyErr_WriteUnraisable(callback.ptr());
 }
 
 void drop_block(Allocator* owner, BlockId id) noexcept {
-  if (!owner->heap) return tell_engine(owner, "drop", id, owner->site());
+  if (!owner->heap) return call_quietly(owner->python.drop, id, owner->site());
   owner->heap->after_drop(owner->heap->drop(id, owner->site()));
 }
 
 void drop_view(const Storage* storage) noexcept {
   SharedHeap* heap = storage->owner->heap;
-  if (!heap) return tell_engine(storage->owner, "drop_view", storage->id);
+  if (!heap) return call_quietly(storage->owner->python.drop_view, storage->id);
   heap->after_drop(heap->drop_view(storage->id));
 }
 
 [[noreturn]] void raise_dead(Storage* storage, const char* operation) {
-  const nb::object error = nb::getattr(reinterpret_cast<PyObject*>(storage->owner), "_dead")(
-      nb::handle(reinterpret_cast<PyObject*>(storage)), operation);
+  const nb::object error = storage->owner->python.dead_error(object_of(storage), operation);
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error.ptr())), error.ptr());
   throw nb::python_error();
 }
@@ -48,13 +53,13 @@ void add_view(Storage* storage) {
   const Allocator* owner = storage->owner;
   const bool added =
       owner->heap ? owner->heap->add_view(storage->id, owner->site())
-                  : nb::cast<bool>(engine_of(storage).attr("add_view")(storage->id, owner->site()));
+                  : nb::cast<bool>(owner->python.add_view(storage->id, owner->site()));
   if (!added) raise_dead(storage, "a raw view");
 }
 
 bool is_alive(const Storage* self) {
   if (self->owner->heap) return self->owner->heap->alive(self->id);
-  return nb::cast<bool>(engine_of(self).attr("alive")(self->id));
+  return nb::cast<bool>(self->owner->python.alive(self->id));
 }
 
 Storage* make(Allocator* owner, Storage* root, BlockId id, u64 address, u64 nbytes,
@@ -100,28 +105,30 @@ PyObject* free_block(Storage* self, PyObject*) {
     if (owner->heap) {
       self->freed = owner->heap->free(self->id, owner->site());
     } else {
-      engine_of(self).attr("free")(self->id, owner->site());
+      owner->python.free(self->id, owner->site());
     }
     Py_RETURN_NONE;
   });
 }
 
-PyObject* part(Storage* self, PyObject* args) {
-  unsigned long long offset, nbytes;
-  PyObject *shape, *dtype;
-  if (!PyArg_ParseTuple(args, "KKOO", &offset, &nbytes, &shape, &dtype)) return nullptr;
-  if (dtype == Py_None) dtype = nullptr;
-  Storage* root = self->root ? self->root : self;
-  return reinterpret_cast<PyObject*>(
-      make(self->owner, root, self->id, self->address + offset, nbytes, shape, dtype));
+nb::object part(nb::handle whole, u64 offset, u64 nbytes, nb::tuple shape, nb::handle dtype) {
+  Storage* self = as_storage(whole);
+  Storage* made = make(self->owner, self->root ? self->root : self, self->id, self->address + offset,
+                       nbytes, shape.ptr(), dtype.is_none() ? nullptr : dtype.ptr());
+  if (!made) throw nb::python_error();
+  return nb::steal(object_of(made));
 }
 
-PyObject* mark_exported(Storage* self, PyObject*) {
-  return guarded([&] {
-    add_view(self);
-    if (std::exchange(self->exported, true)) drop_view(self);
-    Py_RETURN_NONE;
-  });
+void mark_exported(nb::handle storage) {
+  Storage* self = as_storage(storage);
+  add_view(self);
+  if (std::exchange(self->exported, true)) drop_view(self);
+}
+
+nb::tuple unpack(nb::handle storage) {
+  const Storage* self = as_storage(storage);
+  const u64 offset = self->root ? self->address - self->root->address : 0;
+  return nb::make_tuple(self->owner->object(), self->id, self->address, offset, bool(self->dtype));
 }
 
 PyObject* get_alive(Storage* self, void*) {
@@ -133,10 +140,6 @@ PyObject* get_ptr(Storage* self, void*) {
     if (!is_alive(self)) raise_dead(self, "ptr");
     return PyLong_FromUnsignedLongLong(self->address);
   });
-}
-
-PyObject* get_offset(Storage* self, void*) {
-  return PyLong_FromUnsignedLongLong(self->root ? self->address - self->root->address : 0);
 }
 
 PyObject* get_shape(Storage* self, void*) {
@@ -153,7 +156,7 @@ PyObject* get_dtype(Storage* self, void*) {
 
 int storage_buffer(PyObject* self, Py_buffer* buffer, int flags) {
   buffer->obj = nullptr;
-  const nb::object array = nb::steal(PyObject_CallMethod(self, "numpy", nullptr));
+  const nb::object array = nb::steal(PyObject_CallOneArg(export_array.ptr(), self));
   return array ? PyObject_GetBuffer(array.ptr(), buffer, flags) : -1;
 }
 
@@ -199,8 +202,6 @@ PyGetSetDef property(const char* name, Getter get, const char* doc) {
 PyMethodDef methods[] = {
     {"free", as_method(free_block), METH_NOARGS,
      "free($self)\n--\n\nReclaim the block now, or at its last unpin. Harmless if it is dead."},
-    {"_part", as_method(part), METH_VARARGS, nullptr},
-    {"_mark_exported", as_method(mark_exported), METH_NOARGS, nullptr},
     {},
 };
 
@@ -209,16 +210,11 @@ PyGetSetDef properties[] = {
     property("ptr", get_ptr, "The address in this process. It keeps nothing alive."),
     property("shape", get_shape, "The extent of each axis."),
     property("dtype", get_dtype, "The element type, as a NumPy dtype."),
-    property("_offset", get_offset, nullptr),
     {},
 };
 
 PyMemberDef members[] = {
     {"nbytes", T_ULONGLONG, offsetof(Storage, nbytes), READONLY, "The size in bytes."},
-    {"_id", T_ULONGLONG, offsetof(Storage, id), READONLY, nullptr},
-    {"_address", T_ULONGLONG, offsetof(Storage, address), READONLY, nullptr},
-    {"_dtype", T_OBJECT, offsetof(Storage, dtype), READONLY, nullptr},
-    {"_owner", T_OBJECT, offsetof(Storage, owner), READONLY, nullptr},
     {"__weaklistoffset__", T_PYSSIZET, offsetof(Storage, weak_references), READONLY, nullptr},
     {},
 };
@@ -246,6 +242,11 @@ void bind_storage(nb::module_& module) {
   storage_type = add_type(module, "Storage",
                           {"arena_client.Storage", sizeof(Storage), 0,
                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots});
+
+  module.def("part", part, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("mark_exported", mark_exported)
+      .def("unpack", unpack)
+      .def("set_storage_exporter", [](nb::object function) { export_array = function.release(); });
 
   PyType_Slot view_slots[] = {slot(Py_tp_new, new_view), slot(Py_tp_dealloc, dealloc_view),
                               slot(Py_bf_getbuffer, view_buffer), {Py_tp_members, view_members},

@@ -241,8 +241,8 @@ def autotuning():
 def without_symbols():
     """Stands for a release of PyTorch in which none of the symbols is found."""
     import arena_client as ac
-    from arena_client.hooks import torch as hook
-    from arena_client.hooks import torch_symbols
+    from arena_client.frameworks import torch as hook
+    from arena_client.frameworks import torch_symbols
 
     torch_symbols.open_torch = lambda torch: ctypes.CDLL("libm.so.6")
     hook.install()

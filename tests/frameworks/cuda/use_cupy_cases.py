@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import arena_client as ac
+from arena_client.memory.handles import handle_of
 from tests.contract.rig import KIB, MIB, POISON, bits
 from tests.frameworks.cuda.probing import overlap, serving, watch_warnings, where, words, write
 
@@ -49,7 +50,7 @@ def only_a_reclaiming_step_takes_arrays_and_a_late_free_is_harmless():
         owner = cupy.empty(KIB)
         assert owner.data.ptr == stale.data.ptr
         del stale
-        live = {each.address for each in arena._engine.live_blocks()}
+        live = {each.address for each in arena._runtime.heap.live_blocks()}
         assert live == {state.data.ptr, owner.data.ptr}
         assert (arena.stats().survivors, arena.stats().stale_frees) == (1, 1)
 
@@ -93,7 +94,7 @@ def after_close_cupy_is_told_once_and_carries_on():
     assert cupy.get_default_memory_pool().used_bytes() == 2 * late[0].nbytes
     assert warnings("closed") == 1
     del kept
-    assert arena._engine.holders() == 0
+    assert arena._runtime.heap.holders() == 0
 
 
 def a_raw_view_is_a_cupy_array_on_the_current_stream():
@@ -103,7 +104,7 @@ def a_raw_view_is_a_cupy_array_on_the_current_stream():
         with stream:
             view = storage.cupy()
         assert (view.data.ptr, view.shape, view.dtype) == (storage.ptr, (4, 8), np.float16)
-        assert stream.ptr in arena._engine.streams_of(storage._id)
+        assert stream.ptr in arena._runtime.heap.streams_of(handle_of(storage).block)
 
 
 def from_array_waits_for_the_current_stream():

@@ -205,7 +205,7 @@ def a_reclaiming_step_takes_its_own_threads_and_autograds_tensors():
             own, loaded = raw(4 * KIB), loader.submit(raw, 4 * KIB).result()
             weight.sum().backward()
             assert arena.stats().live_blocks == 4
-        live = {each.address for each in arena._engine.live_blocks()}
+        live = {each.address for each in arena._runtime.heap.live_blocks()}
         assert live == {weight.data_ptr(), loaded.data_ptr()}
         owners = [data(1, KIB) for _ in range(4)]
         del own
@@ -258,7 +258,7 @@ def arenas_take_turns_and_tensors_outlive_them():
             kept = raw(2 * KIB)
             assert (inner.stats().live_bytes, outer.stats().live_bytes) == (KIB, kept.nbytes)
         del tensor
-        assert inner._engine.holders() == 0
+        assert inner._runtime.heap.holders() == 0
     with pytest.raises(RuntimeError, match="it is closed"):
         raw(KIB)
 

@@ -1,4 +1,4 @@
-"""The broker's engine, as an Arena sees it."""
+"""The broker's engine, as the client sees it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from arena_client.remote.heap import RemoteHeap
+from arena_client.runtime.rpc.heap import RemoteHeap
 from arena_client.transport.session import Session
 from arena_core.access import Access, Extent
 from arena_core.devices.base import Device
@@ -38,19 +38,18 @@ class RemoteAccess(Access):
         self._session = session
 
     def read(self, extent: Extent, host: int) -> None:
-        def receive(chunks: Iterable[pb.ReadResponse]) -> None:
+        def receive(replies: Iterable[pb.ReadResponse]) -> None:
             done = 0
-            for chunk in chunks:
-                length = len(data := chunk.data)
-                if done + length > extent.nbytes:
+            for data in (reply.data for reply in replies):
+                if done + len(data) > extent.nbytes:
                     raise ArenaError("the broker sent more than was asked for")
-                ctypes.memmove(host + done, data, length)
-                done += length
+                ctypes.memmove(host + done, data, len(data))
+                done += len(data)
 
         if extent.nbytes:
             self.settle(extent.block)
             request = pb.ReadRequest(source=_message(extent))
-            self._heap.call("Read", request, nbytes=extent.nbytes, consume=receive)
+            self._heap.call(request, pb.ReadResponse, nbytes=extent.nbytes, consume=receive)
 
     def write(self, extent: Extent, host: int) -> None:
         def messages(request: pb.WriteRequest) -> Iterator[pb.WriteRequest]:
@@ -68,7 +67,7 @@ class RemoteAccess(Access):
         first, sending = pb.WriteRequest(token=self._session.token, target=_message(extent)), True
         try:
             with self._heap.calling(first.deferred):
-                self._session.call("Write", messages(first), nbytes=extent.nbytes)
+                self._session.call(messages(first), pb.WriteResponse, nbytes=extent.nbytes)
         finally:
             with reading:
                 sending = False
@@ -80,7 +79,7 @@ class RemoteAccess(Access):
         if not fresh:
             self.settle(extent.block)
         request = pb.FillRequest(target=_message(extent), pattern=pattern)
-        self._heap.call("Fill", request, nbytes=extent.nbytes)
+        self._heap.call(request, pb.FillResponse, nbytes=extent.nbytes)
 
     def copy(self, target: Extent, source: Extent) -> None:
         if self._in_capture(target) or self._in_capture(source):
@@ -88,7 +87,7 @@ class RemoteAccess(Access):
             return
         self.settle(target.block, source.block)
         request = pb.CopyRequest(target=_message(target), source=_message(source))
-        self._heap.call("Copy", request, nbytes=target.nbytes)
+        self._heap.call(request, pb.CopyResponse, nbytes=target.nbytes)
 
     def _in_capture(self, extent: Extent) -> bool:
         return any(map(self._heap.capturing, self._heap.streams_of(extent.block)))
@@ -114,15 +113,19 @@ class RemoteEngine:
         self._last_streams: list[int] = []
 
     def alloc(self, size: int, stream: int, scope: int, site: int, flags: int) -> tuple[int, int]:
-        return self._persisting(size, lambda: self.heap.alloc(size, stream, scope, site, flags))
+        return self._retry_after_trim(
+            size, lambda: self.heap.alloc(size, stream, scope, site, flags)
+        )
 
     def reserve(self, size: int) -> None:
         def ask() -> None:
-            self.heap.call("Reserve", pb.ReserveRequest(size=size), nbytes=size, waits=True)
+            self.heap.call(
+                pb.ReserveRequest(size=size), pb.ReserveResponse, nbytes=size, waits=True
+            )
 
-        self._persisting(size, ask)
+        self._retry_after_trim(size, ask)
 
-    def _persisting(self, size: int, attempt: Callable[[], T]) -> T:
+    def _retry_after_trim(self, size: int, attempt: Callable[[], T]) -> T:
         """Try once more after handing back all that only this side can."""
         try:
             return attempt()
@@ -149,17 +152,18 @@ class RemoteEngine:
         if any(map(self.heap.capturing, streams)):
             return 0
         # As in lease mode, the program's own call waits for the CUDA work that could still use it.
-        if self.device.ordinal is not None and not spare_reserved:
+        if self.device.queues_work and not spare_reserved:
             self.device.synchronize(streams, check=False)
         request = pb.TrimRequest(enough=enough, spare_reserved=spare_reserved)
-        trimmed: int = self.heap.call("Trim", request).trimmed_bytes
-        return trimmed
+        return self.heap.call(request, pb.TrimResponse).trimmed_bytes
 
     def check(self, site: int) -> None:
         if self.heap.capturing(self.stream.handle):
             raise CaptureError("memory cannot be checked during a capture")
         self.device.synchronize(None)
-        self.heap.call("Check", pb.CheckRequest(site=site), nbytes=self._session.terms.quota)
+        self.heap.call(
+            pb.CheckRequest(site=site), pb.CheckResponse, nbytes=self._session.terms.quota
+        )
 
     def corruptions(self) -> list[Corruption]:
         found, self.heap.corruptions = self.heap.corruptions, []

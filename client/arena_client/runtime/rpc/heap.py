@@ -1,4 +1,4 @@
-"""The broker's heap, as an Arena sees it.
+"""The broker's heap, as the client sees it.
 
 The broker cannot see this process's streams, so nothing is handed back to it while one of them
 may still use it: a call that reclaims drains them first, and a free waits in the outbox.
@@ -9,25 +9,26 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
-from arena_client.remote.mirror import Mirror
-from arena_client.remote.outbox import Outbox, Release
-from arena_client.shadow import Entry, Shadow
+from arena_client.runtime.block_records import BlockRecords, Entry
+from arena_client.runtime.rpc.mirror import Mirror
+from arena_client.runtime.rpc.outbox import Outbox, Release
+from arena_client.transport.channel import Reply
+from arena_client.transport.errors import NoAnswerError
 from arena_client.transport.session import Session
-from arena_client.transport.status import NoAnswerError
 from arena_core._native import COUNTERS, PERSISTENT
 from arena_core.devices.base import Device
-from arena_core.errors import ArenaError, BrokerUnavailableError, CaptureError
+from arena_core.errors import ArenaError, CaptureError
 from arena_core.records import BlockInfo, Corruption, Leak
 from arena_core.sizes import ALIGNMENT, round_up
 from arena_proto import arena_pb2 as pb
 
-_CHANGES_LAYOUT = ("Alloc", "Reserve", "Trim")
+_CHANGES_LAYOUT = (pb.AllocResponse, pb.ReserveResponse, pb.TrimResponse)
 _UNDECLARED = "in rpc mode, a capture must be declared with arena.capture()"
 
 
-class RemoteHeap(Shadow):
+class RemoteHeap(BlockRecords):
     def __init__(self, session: Session, device: Device, wake: Callable[[], None]) -> None:
         super().__init__(session, device, wake)
         self.mirror = Mirror(session, device)
@@ -51,8 +52,7 @@ class RemoteHeap(Shadow):
     def calling(self, deferred: pb.Deferred) -> Iterator[None]:
         """Take the turn, and fill a request's ``deferred``."""
         with self.turn:
-            if self._session.lost:
-                raise BrokerUnavailableError(self._session.lost)
+            self._life.raise_failure()
             if not self.usable:
                 raise ArenaError("the arena is closed")
             outer, self._calling = self._calling, True
@@ -60,42 +60,42 @@ class RemoteHeap(Shadow):
                 for _ in range(self._outbox.surplus_batches):
                     surplus = pb.GetStatsRequest()
                     self._outbox.take(surplus.deferred, self._done)
-                    self._session.call("GetStats", surplus)
+                    self._session.call(surplus, pb.GetStatsResponse)
                 self._outbox.take(deferred, self._done)
                 yield
             except (NoAnswerError, KeyboardInterrupt) as error:
                 # The call may have reclaimed blocks, and there is no telling which.
                 cause = error if isinstance(error, NoAnswerError) else "a call was interrupted"
-                self._session.lost = self._session.lost or f"this rpc arena is lost: {cause}"
+                self._life.lose(f"this rpc arena is lost: {cause}")
                 self._wake()
                 raise
             finally:
                 self._calling = outer
 
-    def call(self, method: str, request: Any, **options: Any) -> Any:
+    def call(self, request: Any, kind: type[Reply], **options: Any) -> Reply:
         with self.turn:
             # Its segments would be mapped before those of the reply that it has overtaken.
-            if self._calling and method in _CHANGES_LAYOUT:
+            if self._calling and kind in _CHANGES_LAYOUT:
                 raise ArenaError(
                     "in rpc mode, a finalizer or signal handler cannot allocate or trim while it "
                     "interrupts another call of the same arena"
                 )
-            return self._call(method, request, **options)
+            return self._call(request, kind, **options)
 
-    def _call(self, method: str, request: Any, **options: Any) -> Any:
+    def _call(self, request: Any, kind: type[Reply], **options: Any) -> Reply:
         with self.calling(request.deferred):
-            reply = self._session.call(method, request, **options)
+            reply: Any = self._session.call(request, kind, **options)
             if hasattr(reply, "effects") and reply.HasField("effects"):
                 self.corruptions += map(self._corruption, reply.effects.corruptions)
                 try:
                     self.mirror.apply(reply.effects.layout)
                 except (ArenaError, OSError) as error:
                     raise NoAnswerError(f"a new segment could not be mapped: {error}") from error
-            return reply
+            return cast(Reply, reply)
 
     @property
     def _cannot_wait(self) -> bool:
-        return self._declared_capture and self._device.ordinal is not None
+        return self._declared_capture and self._device.queues_work
 
     def _done(self, streams: tuple[int, ...]) -> bool:
         if self._cannot_wait:
@@ -143,10 +143,10 @@ class RemoteHeap(Shadow):
             for stream in entry.streams:
                 self._users.get(stream, set()).discard(entry.info.id)
 
-    def _reclaim(self, method: str, request: Any, fate: str, **more: str | int) -> list[int]:
+    def _reclaim(self, request: Any, kind: type[Any], fate: str, **more: str | int) -> list[int]:
         self.drain()
         with self.turn:
-            reply = self.call(method, request, nbytes=self._reserved_bytes())
+            reply = self.call(request, kind, nbytes=self._reserved_bytes())
             for block in reply.effects.dead:
                 if self._cannot_wait and (entry := self.entries.get(block)):
                     self._undrained.update(entry.streams)
@@ -167,7 +167,7 @@ class RemoteHeap(Shadow):
         if not self._declared_capture and self._device.capturing(stream):
             raise CaptureError(_UNDECLARED)
         with self.turn:
-            reply = self.call("Alloc", request, nbytes=size, waits=True)
+            reply = self.call(request, pb.AllocResponse, nbytes=size, waits=True)
             block, address = reply.block_ids[0], self.mirror.local(reply.addresses[0])
             info = BlockInfo(
                 block, address, size, persistent=persistent, born_step=self.step, born_site=site
@@ -187,7 +187,7 @@ class RemoteHeap(Shadow):
         if self.turn.acquire(blocking=False):
             try:
                 if not self._calling and self._done(streams):
-                    self.call("Free", pb.FreeRequest(), nbytes=entry.info.size)
+                    self.call(pb.FreeRequest(), pb.FreeResponse, nbytes=entry.info.size)
             except ArenaError:
                 pass
             finally:
@@ -228,22 +228,22 @@ class RemoteHeap(Shadow):
 
     def pin(self, block: int) -> None:
         with self.turn:
-            self.call("Pin", pb.PinRequest(block_id=block))
+            self.call(pb.PinRequest(block_id=block), pb.PinResponse)
             self.entries[block].pins += 1
 
     def unpin(self, block: int, site: int) -> None:
-        self._reclaim("Unpin", pb.UnpinRequest(block_id=block, site=site), "freed")
+        self._reclaim(pb.UnpinRequest(block_id=block, site=site), pb.UnpinResponse, "freed")
         with self.turn:
             self.entries[block].pins -= 1
 
     def persist(self, block: int) -> None:
-        self.call("Persist", pb.PersistRequest(block_id=block))
+        self.call(pb.PersistRequest(block_id=block), pb.PersistResponse)
 
     # Scopes, steps and captures.
 
     def enter_scope(self, parent: int, name: str, step: bool, reclaim: bool) -> int:
         request = pb.EnterScopeRequest(parent_id=parent, name=name, step=step)
-        scope: int = self.call("EnterScope", request).scope_id
+        scope: int = self.call(request, pb.EnterScopeResponse).scope_id
         self._scopes[scope] = name, self._scopes[parent][1] + 1 if parent else 0, step
         return scope
 
@@ -255,21 +255,21 @@ class RemoteHeap(Shadow):
         name, depth, step = self._scopes[scope]
         request = pb.ExitScopeRequest(scope_id=scope, failed=failed, site=site)
         fate = "step" if step else "scope"
-        dead = self._reclaim("ExitScope", request, fate, scope=name, depth=depth)
+        dead = self._reclaim(request, pb.ExitScopeResponse, fate, scope=name, depth=depth)
         del self._scopes[scope]
         return dead
 
     def reset(self, site: int, list_dead: bool) -> list[int]:
-        return self._reclaim("Reset", pb.ResetRequest(site=site), "reset")
+        return self._reclaim(pb.ResetRequest(site=site), pb.ResetResponse, "reset")
 
     def mark_step_boundary(self) -> None:
-        self.call("MarkStepBoundary", pb.MarkStepBoundaryRequest())
+        self.call(pb.MarkStepBoundaryRequest(), pb.MarkStepBoundaryResponse)
 
     def begin_capture(self) -> int:
         with contextlib.suppress(CaptureError):  # the framework has begun, and has drained
             self.drain()
         with self.turn:
-            capture: int = self.call("BeginCapture", pb.BeginCaptureRequest()).capture_id
+            capture: int = self.call(pb.BeginCaptureRequest(), pb.BeginCaptureResponse).capture_id
             self._declared_capture = True
         return capture
 
@@ -280,7 +280,7 @@ class RemoteHeap(Shadow):
             streams = self._awaited_streams()
             self._device.synchronize([each for each in streams if not self._device.capturing(each)])
         with self.turn:
-            reply = self.call("EndCapture", pb.EndCaptureRequest())
+            reply = self.call(pb.EndCaptureRequest(), pb.EndCaptureResponse)
             self._declared_capture = False
             self._undrained.clear()
         if reply.skipped_fills:
@@ -288,7 +288,7 @@ class RemoteHeap(Shadow):
 
     def release_capture(self, capture: int) -> None:
         self.drain()
-        self.call("ReleaseCapture", pb.ReleaseCaptureRequest(capture_id=capture))
+        self.call(pb.ReleaseCaptureRequest(capture_id=capture), pb.ReleaseCaptureResponse)
 
     def capturing(self, stream: int) -> bool:
         return self._declared_capture or super().capturing(stream)
@@ -303,7 +303,7 @@ class RemoteHeap(Shadow):
     # Questions.
 
     def leaks(self) -> list[Leak]:
-        found = self.call("Inspect", pb.InspectRequest()).leaks
+        found = self.call(pb.InspectRequest(), pb.InspectResponse).leaks
         return [Leak(each.site, each.nbytes, each.steps, each.bytes_per_step) for each in found]
 
     def blocks_at(self, address: int) -> list[BlockInfo]:
@@ -315,7 +315,7 @@ class RemoteHeap(Shadow):
 
     def _blocks(self, request: pb.InspectRequest) -> list[BlockInfo]:
         with self.turn:
-            found = self.call("Inspect", request).blocks
+            found = self.call(request, pb.InspectResponse).blocks
             return [self._with_views(self.mirror.block(each)) for each in found]
 
     def _corruption(self, message: pb.Corruption) -> Corruption:
@@ -329,7 +329,7 @@ class RemoteHeap(Shadow):
 
     def counters(self) -> dict[str, int]:
         with self.turn:
-            stats = self.call("GetStats", pb.GetStatsRequest()).stats
+            stats = self.call(pb.GetStatsRequest(), pb.GetStatsResponse).stats
             waiting = self._outbox.waiting.copy().values()
         counters = {name: int(getattr(stats, name)) for name in COUNTERS}
         counters["live_bytes"] -= sum(round_up(each.info.size, ALIGNMENT) for each in waiting)
@@ -337,4 +337,4 @@ class RemoteHeap(Shadow):
         return counters
 
     def reset_peaks(self) -> None:
-        self.call("Inspect", pb.InspectRequest(reset_peaks=True))
+        self.call(pb.InspectRequest(reset_peaks=True), pb.InspectResponse)

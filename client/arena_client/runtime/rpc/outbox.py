@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from arena_client.shadow import Entry
+from arena_client.runtime.block_records import Entry
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits
 

@@ -75,6 +75,9 @@ def _event_on(driver: Driver, stream: int) -> Iterator[object]:
 
 
 class CudaDevice(CudaSegments):
+    host_addressable = False
+    queues_work = needs_context = True
+
     def __init__(self, name: str) -> None:
         """Open the GPU with this ordinal or UUID. That makes no context yet."""
         driver = Driver()

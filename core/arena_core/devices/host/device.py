@@ -24,7 +24,8 @@ class HostDevice(Device):
     name = uuid = "host"
     ordinal = None
     granularity = 64 * KIB  # the largest page size of the supported machines
-    uses_host_memory = True
+    uses_host_memory = host_addressable = True
+    queues_work = needs_context = False
 
     def __init__(self) -> None:
         super().__init__()

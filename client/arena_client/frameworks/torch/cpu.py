@@ -7,39 +7,36 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from arena_client.hooks.growth import make_room
+from arena_client.runtime.base import Runtime
+from arena_client.runtime.lease import LeaseRuntime
 from arena_core import _native
 from arena_core.errors import ArenaError
-
-if TYPE_CHECKING:
-    from arena_client.arena import Arena
-    from arena_core.findings import Place
+from arena_core.findings import Place
 
 _IMPOSSIBLE_BYTES = 1 << 62
 
 # PyTorch has one CPU allocator for the whole process. The last of these arenas serves it.
-_users: list[Arena] = []
+_users: list[LeaseRuntime] = []
 _changing = threading.RLock()
 
 
-def serves(arena: Arena) -> bool:
+def serves(runtime: LeaseRuntime) -> bool:
     """Return whether new CPU tensors go to this arena."""
-    return _users[-1:] == [arena]
+    return _users[-1:] == [runtime]
 
 
 @contextlib.contextmanager
-def use(arena: Arena) -> Iterator[None]:
+def use(runtime: LeaseRuntime) -> Iterator[None]:
     """Serve every thread until the block ends."""
-    install(arena)
+    install(runtime)
     try:
         yield
     finally:
-        uninstall(arena)
+        uninstall(runtime)
 
 
-def install(arena: Arena) -> None:
+def install(runtime: LeaseRuntime) -> None:
     """Serve every thread from now on.
 
     Raises:
@@ -47,34 +44,34 @@ def install(arena: Arena) -> None:
     """
     with _changing:
         _replace_allocator()
-        _users.append(arena)
+        _users.append(runtime)
         _serve_last()
 
 
-def uninstall(arena: Arena) -> None:
+def uninstall(runtime: LeaseRuntime) -> None:
     """Undo the arena's latest ``install``, if it has one. Its tensors stay valid."""
     with _changing:
-        if places := [n for n, each in enumerate(_users) if each is arena]:
+        if places := [n for n, each in enumerate(_users) if each is runtime]:
             del _users[places[-1]]
             _serve_last()
 
 
-def allocating_places(arena: Arena) -> set[Place]:
+def allocating_places(runtime: Runtime) -> set[Place]:
     """Return where CPU tensors were allocated, if the arena records call sites."""
-    return set(map(arena._reporter.place, _native.torch_cpu_sites(arena)))
+    return set(map(runtime.log.place, _native.torch_cpu_sites(runtime)))
 
 
 def _serve_last() -> None:
-    arena = _users[-1] if _users else None
-    _native.serve_torch_cpu(arena, _grower(arena) if arena else None)
+    runtime = _users[-1] if _users else None
+    _native.serve_torch_cpu(runtime, _grower(runtime) if runtime else None)
 
 
-def _grower(arena: Arena) -> Callable[[int, int], None]:
+def _grower(runtime: LeaseRuntime) -> Callable[[int, int], None]:
     usual_words = _replace_allocator()
 
     def grow(size: int, stream: int) -> None:
         try:
-            make_room(arena, size, stream, private=True)
+            runtime.make_room(size, stream, private=True)
         except ArenaError as refusal:
             # Libraries that look for a batch size that fits match PyTorch's own words.
             words = usual_words.replace(str(_IMPOSSIBLE_BYTES), str(size))

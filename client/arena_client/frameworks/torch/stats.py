@@ -7,16 +7,13 @@ mappings with those seen last: after each growth and trim, and whenever the figu
 from __future__ import annotations
 
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from arena_client.hooks.growth import engine_of
+from arena_client.runtime.lease import LeaseRuntime
 from arena_core import _native, address_space
 from arena_core.sizes import MIB
-
-if TYPE_CHECKING:
-    from arena_client.arena import Arena
 
 # In the order of core/native/hooks/torch_cuda_figures.h.
 _FIELDS = ("current", "peak", "allocated", "freed")
@@ -44,8 +41,8 @@ def pool_for(size: int) -> str:
     return "small_pool" if size <= MIB else "large_pool"
 
 
-def mappings_of(arena: Arena | None) -> list[address_space.Mapping]:
-    return engine_of(arena).supply.space.all() if arena else []
+def mappings_of(runtime: LeaseRuntime | None) -> list[address_space.Mapping]:
+    return runtime.engine.segments.space.all() if runtime else []
 
 
 def _zeros() -> dict[str, int]:
@@ -73,12 +70,11 @@ class Statistics:
     """``record(action, gpu, address, size)`` is told of each segment that comes or goes."""
 
     def __init__(
-        self, arenas: Mapping[int, Arena], record: Callable[[str, int, int, int], None]
+        self, runtimes: Mapping[int, LeaseRuntime], record: Callable[[str, int, int, int], None]
     ) -> None:
-        self._arenas = arenas
+        self._runtimes = runtimes
         self._record = record
         self._segments: defaultdict[int, _Segments] = defaultdict(_Segments)
-        self._earlier_peaks: Counter[Arena] = Counter()
         self._lock = threading.RLock()
 
     def install(self, torch: Any) -> None:
@@ -93,9 +89,6 @@ class Statistics:
         torch._C._accelerator_isAllocatorInitialized = torch.cuda.is_initialized
         torch._C._accelerator_emptyCache = torch.cuda.empty_cache
 
-    def peak_before_reset(self, arena: Arena) -> int:
-        return self._earlier_peaks[arena]
-
     def count(self, gpu: int, *names: str) -> None:
         with self._lock:
             for name in names:
@@ -103,7 +96,7 @@ class Statistics:
 
     def update_segments(self, gpu: int, pool: str = "large_pool") -> None:
         with self._lock:
-            segments, mapped = self._segments[gpu], set(mappings_of(self._arenas.get(gpu)))
+            segments, mapped = self._segments[gpu], set(mappings_of(self._runtimes.get(gpu)))
             gone, new = segments.pools.keys() - mapped, mapped - segments.pools.keys()
             changes = [(each, segments.pools.pop(each), -1) for each in gone]
             changes += [(each, segments.pools.setdefault(each, pool), 1) for each in new]
@@ -138,10 +131,8 @@ class Statistics:
             self.update_segments(gpu)
             for figure in self._segments[gpu].figures.values():
                 figure["peak"] = figure["current"]
-        if arena := self._arenas.get(gpu):
-            heap = engine_of(arena).heap
-            self._earlier_peaks |= Counter({arena: heap.counters()["peak_live_bytes"]})
-            heap.reset_peaks()
+        if runtime := self._runtimes.get(gpu):
+            runtime.reset_peaks()
 
     def _reset_accumulated(self, gpu: int) -> None:
         _native.torch_figures(gpu, False, True)

@@ -11,14 +11,13 @@ import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from arena_client.hooks.growth import after_capture, before_capture, engine_of
+from arena_client.frameworks.captures import after_capture, before_capture
+from arena_client.memory.handles import handle_of
+from arena_client.runtime.lease import LeaseRuntime
 from arena_core._native import FRAMEWORK, MAX_BLOCK_BYTES
 from arena_core.errors import ArenaError, OutOfMemoryError
-
-if TYPE_CHECKING:
-    from arena_client.arena import Arena
 
 _log = logging.getLogger("arena")
 
@@ -26,45 +25,47 @@ _log = logging.getLogger("arena")
 class _Allocator:
     """``find(gpu)`` returns that GPU's arena, or raises ArenaError to leave it to CuPy's pool."""
 
-    def __init__(self, cupy: Any, find: Callable[[int], Arena]) -> None:
+    def __init__(self, cupy: Any, find: Callable[[int], LeaseRuntime]) -> None:
         self._cuda = cupy.cuda
         self._find = find
-        self._arenas: dict[int, Arena | None] = {}
+        self._runtimes: dict[int, LeaseRuntime | None] = {}
         self.previous = cupy.cuda.get_allocator()
 
-    def arena_for(self, gpu: int) -> Arena | None:
-        arena = self._arenas.get(gpu)
-        if gpu not in self._arenas or (arena and not arena._engine.usable):
+    def runtime_for(self, gpu: int) -> LeaseRuntime | None:
+        runtime = self._runtimes.get(gpu)
+        if gpu not in self._runtimes or (runtime and not runtime.heap.usable):
             try:
-                arena = self._find(gpu)
-                arena._require_open()
-                if _clear_fft_plans not in arena._tenancy.on_close:
-                    arena._tenancy.on_close.append(_clear_fft_plans)
+                runtime = self._find(gpu)
+                runtime.require_open()
+                if _clear_fft_plans not in runtime.resources.on_close:
+                    runtime.resources.on_close.append(_clear_fft_plans)
             except ArenaError as reason:
                 _log.warning("CuPy uses its previous allocator on cuda:%d: %s", gpu, reason)
-                arena = None
-            self._arenas[gpu] = arena
-        return arena
+                runtime = None
+            self._runtimes[gpu] = runtime
+        return runtime
 
-    def current_arena(self) -> Arena | None:
-        return self.arena_for(self._cuda.device.get_device_id())
+    def current_runtime(self) -> LeaseRuntime | None:
+        return self.runtime_for(self._cuda.device.get_device_id())
 
     def __call__(self, size: int) -> Any:
         cuda = self._cuda
         gpu = cuda.device.get_device_id()
-        arena = self.arena_for(gpu)
-        if not arena:
+        runtime = self.runtime_for(gpu)
+        if not runtime:
             return self.previous(size)
         if not size:
             return cuda.MemoryPointer(cuda.UnownedMemory(0, 0, None, gpu), 0)
         if size > MAX_BLOCK_BYTES:
-            raise cuda.memory.OutOfMemoryError(size, arena.stats().reserved_bytes, arena.quota)
-        stream = arena._streams.note(cuda.get_current_stream(gpu), allocating=True)
+            raise cuda.memory.OutOfMemoryError(
+                size, runtime.stats().reserved_bytes, runtime.session.terms.quota
+            )
+        stream = runtime.access.streams.note(cuda.get_current_stream(gpu), allocating=True)
         try:
-            block = arena._place(size, None, None, stream, FRAMEWORK)
+            block = runtime.place(size, None, None, stream, FRAMEWORK)
         except OutOfMemoryError as refusal:
             raise cuda.memory.OutOfMemoryError(size, refusal.used, refusal.limit) from refusal
-        return cuda.MemoryPointer(cuda.UnownedMemory(block._address, size, block, gpu), 0)
+        return cuda.MemoryPointer(cuda.UnownedMemory(handle_of(block).address, size, block, gpu), 0)
 
 
 def _clear_fft_plans() -> None:
@@ -74,7 +75,7 @@ def _clear_fft_plans() -> None:
             fft.config.get_plan_cache().clear()
 
 
-def install(find: Callable[[int], Arena]) -> Callable[[], None]:
+def install(find: Callable[[int], LeaseRuntime]) -> Callable[[], None]:
     """Serve every thread, and return what undoes that."""
     try:
         import cupy
@@ -97,12 +98,12 @@ def _announce_captures(kind: Any, allocator: _Allocator) -> Callable[[], None]:
 
     @functools.wraps(begin)
     def begin_capture(stream: Any, *args: Any, **keywords: Any) -> Any:
-        arena = allocator.current_arena()
-        if not arena or stream.ptr in capturing:
+        runtime = allocator.current_runtime()
+        if not runtime or stream.ptr in capturing:
             return begin(stream, *args, **keywords)
-        handle = arena._streams.note(stream)
-        before_capture(arena, handle, engine_of(arena).heap.new_capture())
-        capturing[stream.ptr] = functools.partial(after_capture, arena, handle)
+        handle = runtime.access.streams.note(stream)
+        before_capture(runtime, handle, runtime.heap.new_capture())
+        capturing[stream.ptr] = functools.partial(after_capture, runtime, handle)
         try:
             return begin(stream, *args, **keywords)
         except BaseException:
@@ -127,11 +128,11 @@ def _announce_captures(kind: Any, allocator: _Allocator) -> Callable[[], None]:
 
 
 @contextlib.contextmanager
-def use(arena: Arena) -> Iterator[None]:
-    def find(gpu: int) -> Arena:
-        if gpu != arena._device.ordinal:
-            raise ArenaError(f"the arena is on {arena.device}")
-        return arena
+def use(runtime: LeaseRuntime) -> Iterator[None]:
+    def find(gpu: int) -> LeaseRuntime:
+        if gpu != runtime.device.ordinal:
+            raise ArenaError(f"the arena is on {runtime.device.name}")
+        return runtime
 
     uninstall = install(find)
     try:

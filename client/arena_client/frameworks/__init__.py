@@ -4,47 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from arena_client.hooks import cupy, growth, numpy, torch, torch_cpu
+from arena_client.frameworks import cupy, numpy
+from arena_client.frameworks.torch import cpu, cuda
+from arena_client.runtime.base import Runtime
+from arena_client.runtime.lease import LeaseRuntime
 from arena_core.errors import ArenaError
 
-if TYPE_CHECKING:
-    from arena_client.arena import Arena
-
-__all__ = ["cupy", "growth", "numpy", "serves_private_pages", "torch", "torch_cpu", "use"]
-
-_HOOKS = {"numpy": numpy.use, "cupy": cupy.use, "torch": torch.use}
+_HOST_HOOKS = {"numpy": numpy.use, "torch": cpu.use}
+_GPU_HOOKS = {"cupy": cupy.use, "torch": cuda.use}
 
 
-def use(arena: Arena, framework: str) -> contextlib.AbstractContextManager[None]:
+def use(runtime: Runtime, framework: str) -> contextlib.AbstractContextManager[None]:
     """Return a context in which the framework allocates from the arena.
 
     Raises:
         ArenaError: The hook cannot apply. The message says why.
     """
-    if not isinstance(framework, str) or framework not in _HOOKS:
+    if not isinstance(framework, str) or framework not in _HOST_HOOKS | _GPU_HOOKS:
         raise ValueError(f"use() takes 'numpy', 'cupy' or 'torch', not {framework!r}")
-    arena._require_open()
-    if arena.mode != "lease":
+    runtime.require_open()
+    if not isinstance(runtime, LeaseRuntime):
         raise ArenaError(f"the {framework} hook needs an arena in lease mode, and this one is rpc")
-    if framework == "numpy" and arena.device != "host":
+    hooks = _HOST_HOOKS if runtime.device.host_addressable else _GPU_HOOKS
+    if framework in hooks:
+        return _Use(framework, hooks[framework](runtime))
+    if framework == "numpy":
         raise ArenaError(
-            f"NumPy needs host memory, and this arena is on {arena.device}; open another with "
-            "device='host'"
+            f"NumPy needs host memory, and this arena is on {runtime.device.name}; open another "
+            "with device='host'"
         )
-    if framework == "cupy" and arena.device == "host":
-        raise ArenaError(
-            "the cupy hook replaces a CUDA allocator, and this arena is on the host; "
-            "storage.numpy() and storage.torch() view host memory"
-        )
-    on_cpu = framework == "torch" and arena.device == "host"
-    return _Use(framework, (torch_cpu.use if on_cpu else _HOOKS[framework])(arena))
+    raise ArenaError(
+        "the cupy hook replaces a CUDA allocator, and this arena is on the host; "
+        "storage.numpy() and storage.torch() view host memory"
+    )
 
 
-def serves_private_pages(arena: Arena) -> bool:
-    """Return whether the caller's NumPy arrays or CPU tensors go to this arena."""
-    return numpy.serves(arena) or torch_cpu.serves(arena)
+def reserve(runtime: Runtime, size: int) -> None:
+    """Reserve private pages if the caller's arrays or CPU tensors go here, and else shared ones."""
+    runtime.require_open()
+    if isinstance(runtime, LeaseRuntime) and (numpy.serves(runtime) or cpu.serves(runtime)):
+        runtime.engine.reserve(size, private=True)
+    else:
+        runtime.engine.reserve(size)
 
 
 class _Use(contextlib.AbstractContextManager[None]):

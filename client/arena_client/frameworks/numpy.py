@@ -7,32 +7,30 @@ import contextvars
 import importlib
 import logging
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from arena_client.hooks.growth import make_room
+from arena_client.runtime.lease import LeaseRuntime
 from arena_core import _native
 from arena_core.errors import ArenaError
-
-if TYPE_CHECKING:
-    from arena_client.arena import Arena
 
 _log = logging.getLogger("arena")
 
 # Follows NumPy's own choice of handler, which is a context variable too.
-_serving: contextvars.ContextVar[Arena | None] = contextvars.ContextVar("arena_numpy", default=None)
+_serving: contextvars.ContextVar[LeaseRuntime | None] = contextvars.ContextVar(
+    "arena_numpy", default=None
+)
 
 
-def serves(arena: Arena) -> bool:
+def serves(runtime: LeaseRuntime) -> bool:
     """Return whether the caller is inside ``arena.use("numpy")``."""
-    return _serving.get() is arena
+    return _serving.get() is runtime
 
 
 @contextlib.contextmanager
-def use(arena: Arena) -> Iterator[None]:
+def use(runtime: LeaseRuntime) -> Iterator[None]:
     """Serve this thread, and the asyncio tasks that it starts meanwhile."""
     api, outer = _c_api(), _serving.get()
-    previous = _native.set_numpy_handler(api, _handler(api, arena))
-    _serving.set(arena)
+    previous = _native.set_numpy_handler(api, _handler(api, runtime))
+    _serving.set(runtime)
     try:
         yield
     finally:
@@ -40,10 +38,10 @@ def use(arena: Arena) -> Iterator[None]:
         _native.set_numpy_handler(api, previous)
 
 
-def install(arena: Arena) -> None:
+def install(runtime: LeaseRuntime) -> None:
     """Serve every thread from now on."""
     api = _c_api()
-    _native.set_default_numpy_handler(api, _handler(api, arena))
+    _native.set_default_numpy_handler(api, _handler(api, runtime))
 
 
 def _c_api() -> object:
@@ -52,13 +50,13 @@ def _c_api() -> object:
     return importlib.import_module(f"numpy.{package}._multiarray_umath")._ARRAY_API
 
 
-def _handler(api: object, arena: Arena) -> object:
+def _handler(api: object, runtime: LeaseRuntime) -> object:
     def grow(size: int, stream: int) -> None:
         try:
-            make_room(arena, size, stream, private=True)
+            runtime.make_room(size, stream, private=True)
         except ArenaError as refusal:
-            if arena._engine.usable:  # NumPy raises a MemoryError of its own, with no reason in it
+            if runtime.heap.usable:  # NumPy raises a MemoryError of its own, with no reason in it
                 _log.warning("NumPy was refused memory: %s", refusal)
             raise
 
-    return _native.numpy_handler(api, arena, grow)
+    return _native.numpy_handler(api, runtime, grow)

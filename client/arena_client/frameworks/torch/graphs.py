@@ -7,20 +7,17 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from arena_client.hooks.growth import after_capture, before_capture, engine_of
+from arena_client.frameworks.captures import after_capture, before_capture
+from arena_client.runtime.lease import LeaseRuntime
 from arena_core.errors import ArenaError
-
-if TYPE_CHECKING:
-    from arena_client.arena import Arena
 
 PoolKey = tuple[int, ...]  # the GPU, and PyTorch's two numbers
 
 
 @dataclass
 class _Pool:
-    arena: Arena
+    runtime: LeaseRuntime
     capture: int
     graphs: int = 0
     captured_on: set[int] = field(default_factory=set)
@@ -34,22 +31,22 @@ class GraphPools:
         self._finished: list[_Pool] = []  # whose graphs are gone, waiting for no capture to be on
         self._lock = threading.RLock()  # never held while an arena waits: a finalizer needs it
 
-    def begin(self, arena: Arena, key: PoolKey, stream: int, _earlier_peak: int = 0) -> None:
+    def begin(self, runtime: LeaseRuntime, key: PoolKey, stream: int) -> None:
         self.release_finished()
         with self._lock:
-            pool = self._pools.setdefault(key, _Pool(arena, engine_of(arena).heap.new_capture()))
+            pool = self._pools.setdefault(key, _Pool(runtime, runtime.heap.new_capture()))
             pool.graphs += 1
             pool.captured_on.add(stream)
             if key in self._capturing:  # on another thread
                 return
             self._capturing[key] = stream
-        before_capture(arena, stream, pool.capture)
+        before_capture(runtime, stream, pool.capture)
 
     def end(self, key: PoolKey) -> None:
         with self._lock:
             stream, pool = self._capturing.pop(key, None), self._pools.get(key)
         if pool and stream is not None:
-            after_capture(pool.arena, stream)
+            after_capture(pool.runtime, stream)
         self.release_finished()
 
     def release(self, key: PoolKey, current_stream: int) -> None:
@@ -57,13 +54,13 @@ class GraphPools:
             if not (pool := self._pools.get(key)):
                 return
             pool.graphs -= 1
-            pool.used_on.add(pool.arena._streams.lasting(current_stream))
+            pool.used_on.add(pool.runtime.access.streams.lasting(current_stream))
             if pool.graphs:
                 return
             self._finished.append(self._pools.pop(key))
             unended = self._capturing.pop(key, None)  # a capture that failed
         if unended is not None:
-            after_capture(pool.arena, unended)
+            after_capture(pool.runtime, unended)
         self.release_finished()
 
     def release_finished(self) -> None:
@@ -78,13 +75,13 @@ class GraphPools:
 
 def _release(pool: _Pool) -> bool:
     """Give a pool's memory back to its arena. False if a capture forbids that for now."""
-    engine = engine_of(pool.arena)
+    engine = pool.runtime.engine
     heap = engine.heap
     if not heap.usable:
         return True
     try:
         # A replay may still be running, on any stream.
-        if any(map(heap.capturing, pool.captured_on)) or not engine.supply.wait_for_device():
+        if any(map(heap.capturing, pool.captured_on)) or not engine.segments.wait_for_device():
             return False
         # A graph's outputs outlive it, and are used where it was replayed, with no record_stream.
         for block in heap.live_blocks():

@@ -7,25 +7,25 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from arena_client.hooks.growth import engine_of
-from arena_client.hooks.torch_history import Frames, History
-from arena_client.hooks.torch_stats import mappings_of
+from arena_client.frameworks.torch.history import Frames, History
+from arena_client.frameworks.torch.stats import mappings_of
+from arena_client.runtime.lease import LeaseRuntime
 from arena_core.sizes import round_up
-
-if TYPE_CHECKING:
-    from arena_client.arena import Arena
 
 _ROUNDING = 512
 
 
 def snapshot(
-    arenas: Mapping[int, Arena], history: History, gpus: int, request: tuple[int, ...] | None
+    runtimes: Mapping[int, LeaseRuntime],
+    history: History,
+    gpus: int,
+    request: tuple[int, ...] | None,
 ) -> dict[str, Any]:
     """``request`` is a pool's two numbers, and perhaps whether traces are wanted."""
     first, second, with_traces = (*(request or (0, 0)), True)[:3]
-    shown = {} if first or second else dict(arenas)  # an arena has no private pools
+    shown = {} if first or second else dict(runtimes)  # an arena has no private pools
     segments = [each for gpu in sorted(shown) for each in _segments(gpu, shown[gpu], history)]
     traces = [history.trace_of(gpu) for gpu in range(gpus)] if with_traces else []
     for gpu in shown:
@@ -41,11 +41,11 @@ def snapshot(
     }
 
 
-def _segments(gpu: int, arena: Arena, history: History) -> Iterator[dict[str, Any]]:
-    live = engine_of(arena).heap.live_blocks()
+def _segments(gpu: int, runtime: LeaseRuntime, history: History) -> Iterator[dict[str, Any]]:
+    live = runtime.heap.live_blocks()
     blocks = sorted((block.address, block.size) for block in live if block.size)
     frames = history.frames_of(address for address, _ in blocks)
-    for begin, end in _runs(arena):
+    for begin, end in _runs(runtime):
         first, last = bisect.bisect(blocks, (begin,)), bisect.bisect(blocks, (end,))
         parts, at = [], begin
         for n in range(first, last):
@@ -72,9 +72,9 @@ def _segments(gpu: int, arena: Arena, history: History) -> Iterator[dict[str, An
         }
 
 
-def _runs(arena: Arena) -> list[tuple[int, int]]:
+def _runs(runtime: LeaseRuntime) -> list[tuple[int, int]]:
     runs: list[tuple[int, int]] = []
-    for begin, end in sorted(mapping.span for mapping in mappings_of(arena)):
+    for begin, end in sorted(mapping.span for mapping in mappings_of(runtime)):
         runs.append((runs.pop()[0] if runs and runs[-1][1] == begin else begin, end))
     return runs
 

@@ -1,4 +1,4 @@
-"""The PyTorch hook. Its entry points are native: core/native/hooks/torch.cpp.
+"""The hook for PyTorch's CUDA tensors. Its entry points are native: core/native/hooks/torch.cpp.
 
 PyTorch accepts a new allocator only before it starts CUDA, and never gives the old one back. So
 the hook is installed once, and all that changes afterwards is which arena serves each GPU.
@@ -12,21 +12,18 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from arena_client.hooks import torch_limits, torch_symbols
-from arena_client.hooks.growth import engine_of, make_room
-from arena_client.hooks.torch_fraction import Fractions
-from arena_client.hooks.torch_graphs import GraphPools
-from arena_client.hooks.torch_history import History
-from arena_client.hooks.torch_snapshot import snapshot
-from arena_client.hooks.torch_stats import Statistics, pool_for
+from arena_client.frameworks.torch import limits, symbols
+from arena_client.frameworks.torch.fraction import Fractions
+from arena_client.frameworks.torch.graphs import GraphPools
+from arena_client.frameworks.torch.history import History
+from arena_client.frameworks.torch.snapshot import snapshot
+from arena_client.frameworks.torch.stats import Statistics, pool_for
+from arena_client.runtime.lease import LeaseRuntime
 from arena_core import _native
 from arena_core.devices.cuda import peers
 from arena_core.errors import ArenaError
-
-if TYPE_CHECKING:
-    from arena_client.arena import Arena
 
 _SETTERS = {
     "set_record_stream_fn": "arena_torch_record_stream",
@@ -41,17 +38,17 @@ class Delegate:
     """Answers the native entry points. Arenas are found by ``find(gpu)``, or given to ``serve``."""
 
     def __init__(self, torch: Any) -> None:
-        self.find: Callable[[int], Arena] | None = None
-        self.arenas: dict[int, Arena] = {}
+        self.find: Callable[[int], LeaseRuntime] | None = None
+        self.runtimes: dict[int, LeaseRuntime] = {}
         self._history = History(torch)
-        self.statistics = Statistics(self.arenas, self._history.record)
+        self.statistics = Statistics(self.runtimes, self._history.record)
         self._fractions = Fractions(torch)
         self._observers: list[Callable[[int, int, int, int], object]] = []
         self._torch = torch
         self._pools = GraphPools()
         self._finding = threading.RLock()
 
-    def connect(self, symbols: dict[str, int]) -> None:
+    def connect(self, addresses: dict[str, int]) -> None:
         """Give the native hook its callbacks, and take over PyTorch's questions about memory."""
         callbacks = (  # in the order of Callbacks in torch.cpp
             self._ensure_arena,
@@ -66,53 +63,58 @@ class Delegate:
         )
         # atexit drops its arguments after the last handler has run, just before Python stops
         # other threads. Dropping this one ends the native hook's calls into Python.
-        atexit.register(id, _native.connect_torch(symbols, callbacks))
+        atexit.register(id, _native.connect_torch(addresses, callbacks))
         self.statistics.install(self._torch)
         self._history.install()
         self._fractions.install()
         self._torch._C._cuda_memorySnapshot = self._snapshot
         self._torch._C._cuda_attach_out_of_memory_observer = self._observers.append
 
-    def serve(self, arena: Arena) -> None:
-        gpu = arena._device.ordinal
+    def serve(self, runtime: LeaseRuntime) -> None:
+        gpu = runtime.device.ordinal
         assert gpu is not None
 
         def grow(size: int, stream: int) -> None:
             try:
-                unlimited = functools.partial(make_room, arena, size, stream)
-                self._fractions.grow_within(gpu, engine_of(arena), size, unlimited)
+                unlimited = functools.partial(runtime.make_room, size, stream)
+                self._fractions.grow_within(gpu, runtime.engine, size, unlimited)
             finally:
                 self.statistics.update_segments(gpu, pool_for(size))
 
-        _native.serve_torch(gpu, arena, grow)
-        self.arenas[gpu] = arena
+        _native.serve_torch(gpu, runtime, grow)
+        self.runtimes[gpu] = runtime
 
-    def find_arena(self, gpu: int) -> Arena:
+    def find_runtime(self, gpu: int) -> LeaseRuntime:
         with self._finding:
-            arena = self.arenas.get(gpu)
-            if arena and arena._engine.usable:
-                return arena
+            runtime = self.runtimes.get(gpu)
+            if runtime and runtime.heap.usable:
+                return runtime
             if self.find:
-                arena = self.find(gpu)
-                arena._require_open()
-                self.serve(arena)
-                return arena
-            why = f"its arena can no longer be used ({_why(arena)})" if arena else "it has no arena"
+                runtime = self.find(gpu)
+                runtime.require_open()
+                self.serve(runtime)
+                return runtime
+            why = "it has no arena"
+            if runtime:
+                why = (
+                    f"its arena can no longer be used ({runtime.life.failure() or 'it is closed'})"
+                )
             raise ArenaError(
                 f"PyTorch cannot allocate on cuda:{gpu}, because {why}, and its own allocator "
                 "cannot be put back; enter use('torch') on an open arena for that GPU"
             )
 
     def _ensure_arena(self, gpu: int) -> None:
-        self.find_arena(gpu)
+        self.find_runtime(gpu)
 
     def _largest_block(self, gpu: int) -> int:
         """Return the largest workspace that cuDNN's autotuner may try."""
-        arena = self.find_arena(gpu)
-        engine = engine_of(arena)
+        runtime = self.find_runtime(gpu)
+        engine = runtime.engine
         counters, (free, total) = engine.heap.counters(), engine.device.memory()
         unreserved = (
-            min(arena.quota, self._fractions.limit(gpu, total)) - counters["reserved_bytes"]
+            min(runtime.session.terms.quota, self._fractions.limit(gpu, total))
+            - counters["reserved_bytes"]
         )
         return max(counters["largest_free_bytes"], min(free, unreserved))
 
@@ -124,37 +126,32 @@ class Delegate:
             observer(gpu, size, self._fractions.limit(gpu, total), free)
 
     def _snapshot(self, request: tuple[int, ...] | None = None) -> dict[str, Any]:
-        for gpu in list(self.arenas):
+        for gpu in list(self.runtimes):
             self.statistics.update_segments(gpu)
-        return snapshot(self.arenas, self._history, self._torch.cuda.device_count(), request)
+        return snapshot(self.runtimes, self._history, self._torch.cuda.device_count(), request)
 
     def empty_cache(self) -> None:
         self._pools.release_finished()
-        for gpu, arena in list(self.arenas.items()):
-            if arena._engine.usable:
+        for gpu, runtime in list(self.runtimes.items()):
+            if runtime.heap.usable:
                 with contextlib.suppress(ArenaError):  # no broker to give it to
-                    engine_of(arena).trim(spare_reserved=True)
+                    runtime.engine.trim(spare_reserved=True)
                 self.statistics.count(gpu, "num_sync_all_streams")
                 self.statistics.update_segments(gpu)
 
     def begin_pool(self, gpu: int, *pool: int) -> None:
-        arena = self.find_arena(gpu)
-        stream = self._current_stream(arena)
-        self._pools.begin(arena, (gpu, *pool), stream, self.statistics.peak_before_reset(arena))
+        runtime = self.find_runtime(gpu)
+        self._pools.begin(runtime, (gpu, *pool), self._current_stream(runtime))
 
     def end_pool(self, gpu: int, *pool: int) -> None:
         self._pools.end((gpu, *pool))
 
     def release_pool(self, gpu: int, *pool: int) -> None:
-        if arena := self.arenas.get(gpu):
-            self._pools.release((gpu, *pool), self._current_stream(arena))
+        if runtime := self.runtimes.get(gpu):
+            self._pools.release((gpu, *pool), self._current_stream(runtime))
 
-    def _current_stream(self, arena: Arena) -> int:
-        return arena._device.handle_of(self._torch.cuda.current_stream(arena._device.ordinal))
-
-
-def _why(arena: Arena) -> str:
-    return str(arena._gone() or "it is closed")
+    def _current_stream(self, runtime: LeaseRuntime) -> int:
+        return runtime.device.handle_of(self._torch.cuda.current_stream(runtime.device.ordinal))
 
 
 @functools.cache
@@ -181,29 +178,29 @@ def install() -> Delegate:
     allocator = memory.CUDAPluggableAllocator(path, "arena_torch_alloc", "arena_torch_free")
     library = ctypes.CDLL(path)
     for setter, symbol in _SETTERS.items():
-        getattr(allocator.allocator(), setter)(torch_symbols.address(library, symbol))
+        getattr(allocator.allocator(), setter)(symbols.address(library, symbol))
     try:
         memory.change_current_allocator(allocator)
     except RuntimeError as error:
         raise ArenaError(f"{too_late}, and only once ({error})") from error
 
-    symbols, table = torch_symbols.link(torch, torch_symbols.open_torch(torch), library)
+    addresses, table = symbols.link(torch, symbols.open_torch(torch), library)
     delegate = Delegate(torch)
-    delegate.connect(symbols)
+    delegate.connect(addresses)
     table.apply()
-    torch_limits.install(torch)
+    limits.install(torch)
     return delegate
 
 
 @contextlib.contextmanager
-def use(arena: Arena) -> Iterator[None]:
+def use(runtime: LeaseRuntime) -> Iterator[None]:
     """Serve every thread. The arena goes on serving afterwards, unless another one did before."""
     delegate = install()
-    assert arena._device.ordinal is not None
-    outer = delegate.arenas.get(arena._device.ordinal)
-    delegate.serve(arena)
+    assert runtime.device.ordinal is not None
+    outer = delegate.runtimes.get(runtime.device.ordinal)
+    delegate.serve(runtime)
     try:
         yield
     finally:
-        if outer and outer._engine.usable:
+        if outer and outer.heap.usable:
             delegate.serve(outer)

@@ -10,7 +10,7 @@ import ctypes
 from pathlib import Path
 from typing import Any
 
-from arena_client.hooks import torch_limits
+from arena_client.frameworks.torch import limits
 
 _CLASS = "N5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator"
 _ERROR_ARGUMENTS = "C1ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
@@ -119,7 +119,7 @@ def link(torch: Any, library: ctypes.CDLL, own: ctypes.CDLL) -> tuple[dict[str, 
             found |= addresses
         else:
             found |= dict.fromkeys(addresses, 0)
-            torch_limits.warn(f"{loss}, because PyTorch {torch.__version__} lacks a symbol")
+            limits.warn(f"{loss}, because PyTorch {torch.__version__} lacks a symbol")
     if not table.replace(address(library, _CACHE_INFO), address(own, "arena_torch_cache_info")):
-        torch_limits.turn_off_cudnn_autotuning(torch)
+        limits.turn_off_cudnn_autotuning(torch)
     return found, table

@@ -37,7 +37,7 @@ class SegmentSource(Protocol):
         """Return segments that are no longer mapped."""
 
 
-class Supply:
+class Segments:
     def __init__(self, heap: Heap, device: Device, source: SegmentSource) -> None:
         self._heap = heap
         self._device = device

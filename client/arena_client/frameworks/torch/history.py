@@ -168,6 +168,8 @@ class History:
 def _callers(frames: Frames) -> Frames:
     """Drop the hook's own frames, which are the innermost."""
     own = (
-        n for n, frame in enumerate(frames, 1) if "/arena_client/hooks/torch" in frame["filename"]
+        n
+        for n, frame in enumerate(frames, 1)
+        if "/arena_client/frameworks/torch/" in frame["filename"]
     )
     return frames[max(own, default=0) :]

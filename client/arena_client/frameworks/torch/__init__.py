@@ -1,0 +1,1 @@
+"""The PyTorch hooks: ``cpu`` for host arenas, and ``cuda`` with the modules that it uses."""

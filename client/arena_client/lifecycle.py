@@ -1,0 +1,114 @@
+"""An arena's life, as one state machine. This file does no I/O and knows no other part.
+
+The state has two halves. ``Phase`` is how far the arena is from open to ended, and ``Link`` is how
+it stands with its broker. ``TRANSITIONS`` lists every change to either.
+"""
+
+from __future__ import annotations
+
+import threading
+from enum import Enum, auto
+
+from arena_core.errors import ArenaError, BrokerUnavailableError
+
+
+class Phase(Enum):
+    OPEN = auto()
+    CLOSE_DUE = auto()  # it was dropped, or its close was interrupted, so the listener closes it
+    CLOSING = auto()  # a thread is ending its blocks and unmapping its segments
+    CLOSED = auto()  # only the segments under raw views and frameworks' arrays are still mapped
+    ENDED = auto()  # it holds nothing, and has left the broker
+    INHERITED = auto()  # this is a forked child's copy, which can do nothing
+
+
+class Link(Enum):
+    CONNECTED = auto()
+    MISMATCHED = auto()  # to a new broker that counts the arena's memory but cannot add to it
+    RECONNECTING = auto()
+    LOST = auto()
+
+
+class Event(Enum):
+    DROP = auto()
+    BEGIN_CLOSE = auto()
+    INTERRUPT_CLOSE = auto()
+    FINISH_CLOSE = auto()
+    END = auto()
+    DISCONNECT = auto()
+    RECONNECT = auto()
+    MISMATCH = auto()
+    LOSE = auto()
+
+
+# For each event: the states that accept it, and the state that it leads to. Other states ignore it.
+# A fork leads from any phase to INHERITED.
+TRANSITIONS: dict[Event, tuple[tuple[Phase | Link, ...], Phase | Link]] = {
+    Event.DROP: ((Phase.OPEN,), Phase.CLOSE_DUE),
+    Event.BEGIN_CLOSE: ((Phase.OPEN, Phase.CLOSE_DUE), Phase.CLOSING),
+    Event.INTERRUPT_CLOSE: ((Phase.CLOSING,), Phase.CLOSE_DUE),
+    Event.FINISH_CLOSE: ((Phase.CLOSING,), Phase.CLOSED),
+    Event.END: ((Phase.OPEN, Phase.CLOSED), Phase.ENDED),  # from OPEN if opening fails
+    Event.DISCONNECT: ((Link.CONNECTED, Link.MISMATCHED), Link.RECONNECTING),
+    Event.RECONNECT: ((Link.RECONNECTING,), Link.CONNECTED),
+    Event.MISMATCH: ((Link.RECONNECTING,), Link.MISMATCHED),
+    Event.LOSE: ((Link.CONNECTED, Link.MISMATCHED, Link.RECONNECTING), Link.LOST),
+}
+
+
+class Lifecycle:
+    """Any thread, finalizer or signal handler may use it."""
+
+    def __init__(self) -> None:
+        self.phase = Phase.OPEN
+        self.link = Link.CONNECTED
+        self._why_lost = ""
+        self._lock = threading.RLock()
+
+    def apply(self, event: Event) -> bool:
+        """Make an event's transition. False if the present state ignores the event."""
+        sources, target = TRANSITIONS[event]
+        with self._lock:
+            if isinstance(target, Phase) and self.phase in sources:
+                self.phase = target
+            elif isinstance(target, Link) and self.link in sources:
+                self.link = target
+            else:
+                return False
+        return True
+
+    def lose(self, why: str) -> None:
+        """Give the arena up for good. The first reason is the one that errors show."""
+        self._why_lost = self._why_lost or why
+        self.apply(Event.LOSE)
+
+    def forked(self) -> None:
+        self._lock = threading.RLock()  # a thread that the child does not have may hold the old one
+        self.phase = Phase.INHERITED
+
+    @property
+    def open(self) -> bool:
+        return self.phase is Phase.OPEN
+
+    @property
+    def inherited(self) -> bool:
+        return self.phase is Phase.INHERITED
+
+    @property
+    def lost(self) -> bool:
+        return self.link is Link.LOST
+
+    @property
+    def connected(self) -> bool:
+        return self.link in (Link.CONNECTED, Link.MISMATCHED) and self.phase is not Phase.ENDED
+
+    def failure(self) -> ArenaError | None:
+        """Return the error for an arena that a fork or its broker has made unusable."""
+        if self.inherited:
+            return ArenaError(
+                "this arena belongs to the parent process and is inert after a fork; open a new one"
+            )
+        return BrokerUnavailableError(self._why_lost) if self.lost else None
+
+    def raise_failure(self) -> None:
+        if self.inherited or self.lost:
+            raise self.failure()  # type: ignore[misc]
