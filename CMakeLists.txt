@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18...3.31)
 project(arena_broker LANGUAGES CXX)
 
 option(ARENA_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(ARENA_CHECKED "Assert the heap's invariants after every operation" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -20,5 +21,8 @@ endif()
 target_include_directories(_native PRIVATE core/native kernels/arena_kernels)
 target_include_directories(_native SYSTEM PRIVATE ${NB_DIR}/ext/robin_map/include)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+if(ARENA_CHECKED)
+  target_compile_definitions(_native PRIVATE ARENA_CHECKED)
+endif()
 
 install(TARGETS _native LIBRARY DESTINATION arena_core)

@@ -5,8 +5,8 @@
 #include <random>
 #include <vector>
 
-#include "heap.h"
-#include "host_device.h"
+#include "heap/heap.h"
+#include "devices/host.h"
 
 using namespace arena;
 
@@ -36,7 +36,7 @@ extern "C" {
 
 Churn* churn_open(u64 blocks) {
   auto* churn = new Churn;
-  churn->heap.add_range({u64{1} << 44, u64{1} << 45}, 0, Space::kShared, true);
+  churn->heap.ranges.add({u64{1} << 44, u64{1} << 45}, 0, Space::kShared, true);
   while (blocks--) churn->live.push_back(churn->heap.alloc({churn->size(), 0}).id);
   return churn;
 }
@@ -59,7 +59,7 @@ double churn_run(Churn* churn, u64 count) {
 
 // Returns how many blocks were live.
 u64 churn_close(Churn* churn) {
-  const u64 blocks = churn->heap.counters().live_blocks;
+  const u64 blocks = churn->heap.reports.counters().live_blocks;
   delete churn;
   return blocks;
 }

@@ -20,7 +20,7 @@ _CORE = _HERE.parent / "core" / "native"
 
 def build() -> ctypes.CDLL:
     """Compile native.cpp and the core as one unit, which inlines as the real build's LTO does."""
-    sources = [path for path in sorted(_CORE.glob("*.cpp")) if path.stem != "cuda_device"]
+    sources = [*sorted(_CORE.glob("heap/*.cpp")), _CORE / "devices" / "host.cpp"]
     unit = "".join(f'#include "{path}"\n' for path in [*sources, _HERE / "native.cpp"])
     robin_map = Path(nanobind.include_dir()).parent / "ext" / "robin_map" / "include"
     flags = ["-std=c++17", "-O3", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden"]

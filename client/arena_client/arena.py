@@ -99,13 +99,13 @@ class Arena:
     def mark_step_boundary(self) -> None:
         """Make every live block outside a scope persistent."""
         require_outside_scopes(self._runtime, "mark_step_boundary()")
-        self._runtime.heap.mark_step_boundary()
+        self._runtime.heap.scopes.mark_step_boundary()
         self._runtime.after_reclaim()
 
     def reset(self) -> None:
         """End the step, and reclaim all outside scopes that is not persistent, pinned or held."""
         require_outside_scopes(self._runtime, "reset()")
-        self._runtime.heap.reset(self._runtime.site(), False)
+        self._runtime.heap.scopes.reset(self._runtime.site(), False)
         self._runtime.after_reclaim()
 
     def capture(self) -> Capture:
@@ -219,4 +219,4 @@ class Arena:
 
 def runtime_of(arena: Arena) -> Runtime:
     """For the project's own commands. Programs use the arena."""
-    return arena._runtime
+    return arena._runtime  # noqa: SLF001

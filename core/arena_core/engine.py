@@ -16,7 +16,7 @@ from arena_core.access import Access
 from arena_core.devices.base import EVERY_STREAM, Device
 from arena_core.errors import ArenaError, CaptureError, OutOfMemoryError
 from arena_core.policy import Policy
-from arena_core.records import BlockInfo, Corruption
+from arena_core.records import BlockInfo, Corruption, Leak
 from arena_core.segments import Segments, SegmentSource
 from arena_core.sizes import format_size
 
@@ -94,12 +94,14 @@ class Engine:
                 return
             self.segments.grow_head(size, stream)
         attempts = self._attempts(size, stream, private, collect_garbage)
-        while not self.heap.prepare(size, stream, private):
+        while not self.heap.ranges.prepare(size, stream, private):
             next(attempts)
 
     def add_framework_stream(self, stream: int) -> bool:
         """Let a framework allocate on a CUDA stream. False if it could already."""
-        return self.heap.add_framework_stream(stream, self.access.streams.lasting(stream) == stream)
+        return self.heap.ranges.add_framework_stream(
+            stream, self.access.streams.lasting(stream) == stream
+        )
 
     def reserve(self, size: int, *, private: bool = False, collect_garbage: bool = True) -> None:
         """Grow until a block fits, and keep that room from being asked back."""
@@ -111,7 +113,7 @@ class Engine:
         """Give back ``enough`` bytes of idle segments, or all, and return how many went."""
         trimmed = self.segments.trim(enough, spare_reserved=spare_reserved)
         if self.policy.debug and not 0 < enough <= trimmed:
-            self.heap.empty_quarantine()
+            self.heap.ranges.empty_quarantine()
             trimmed += self.segments.trim(
                 enough and enough - trimmed, spare_reserved=spare_reserved
             )
@@ -121,24 +123,24 @@ class Engine:
         self, size: int, stream: int, private: bool, collect_garbage: bool
     ) -> Iterator[None]:
         """Do one more thing to make room at each step, and raise when there is none left."""
-        remedies: list[Callable[[], object]] = [self.heap.empty_quarantine]
+        remedies: list[Callable[[], object]] = [self.heap.ranges.empty_quarantine]
         if not self.heap.capturing(EVERY_STREAM):  # a wait, or a finalizer, could break the capture
-            if self.heap.drain_helps(stream):
+            if self.heap.ranges.drain_helps(stream):
                 remedies[:0] = [self.segments.drain]
             remedies.append(self._await_streams)
             if collect_garbage:
-                remedies += [gc.collect, self.segments.drain, self.heap.empty_quarantine]
+                remedies += [gc.collect, self.segments.drain, self.heap.ranges.empty_quarantine]
             remedies.append(lambda: self.segments.trim(spare_reserved=True))
         # Other clients are asked only once the quarantine and other streams' free memory are
         # spent, and then once more at the end.
-        patient = not (self.policy.debug or self.heap.drain_helps(stream))
+        patient = not (self.policy.debug or self.heap.ranges.drain_helps(stream))
         while True:
             if not self.heap.usable:
                 raise ArenaError("the arena is closed")
             try:
                 self.segments.grow(size, stream, private, wait=patient)
             except OutOfMemoryError as refusal:
-                hopeless = self.heap.footprint(size) > self._source.limit
+                hopeless = self.heap.ranges.footprint(size) > self._source.limit
                 if hopeless or not (remedies or self._give_up_reserved(size, refusal)):
                     raise self._refused(size, refusal) from None
                 if remedies:
@@ -147,16 +149,16 @@ class Engine:
             yield
 
     def _await_streams(self) -> None:
-        self.device.synchronize(self.heap.awaited_streams(), check=False)
+        self.device.synchronize(self.heap.ranges.awaited_streams(), check=False)
 
     def _give_up_reserved(self, size: int, refusal: OutOfMemoryError) -> bool:
         """Trade what reserve() took for room of the right shape, if the quota then allows it."""
-        could_fit = self.heap.counters()["live_bytes"] + size <= self._source.limit
+        could_fit = self.heap.reports.counters()["live_bytes"] + size <= self._source.limit
         return refusal.over_quota and could_fit and self.segments.trim() > 0
 
     def _refused(self, size: int, refusal: OutOfMemoryError) -> OutOfMemoryError:
-        counters = self.heap.counters()
-        own = top_holders(self.heap.live_blocks(), self._name_holder)
+        counters = self.heap.reports.counters()
+        own = top_holders(self.heap.reports.live_blocks(), self._name_holder)
         listed = format_holders(own)
         return OutOfMemoryError(
             f"cannot allocate {format_size(size)}: {refusal}. This arena has "
@@ -172,12 +174,15 @@ class Engine:
 
     def corruptions(self) -> list[Corruption]:
         """Wait for the checks queued so far, unless a capture forbids it, and return new finds."""
-        queued, streams = self.heap.queued_checks()
+        queued, streams = self.heap.checks.queued()
         if not self.heap.usable or any(map(self.heap.capturing, streams)):
-            return self.heap.harvest(0)
+            return self.heap.checks.harvest(0)
         if streams:
             self.device.synchronize(streams)
-        return self.heap.harvest(queued)
+        return self.heap.checks.harvest(queued)
+
+    def leaks(self) -> list[Leak]:
+        return self.heap.checks.leaks()
 
     def check(self, site: int) -> None:
         """Verify all poison and every guard. ``corruptions`` then has what was found."""
@@ -187,7 +192,7 @@ class Engine:
             raise CaptureError("memory cannot be checked during a capture")
         self.segments.drain()
         self.device.synchronize(None)
-        self.heap.check_all(site)
+        self.heap.checks.verify_all(site)
 
     def raise_deferred(self) -> None:
         self.device.raise_deferred(self.heap)

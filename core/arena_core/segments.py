@@ -68,11 +68,11 @@ class Segments:
     def grow(self, size: int, stream: int, private: bool, wait: bool) -> None:
         """Add a segment that makes room for a block, unless there is room already."""
         with self._growing:
-            if self._heap.drain_due():
+            if self._heap.ranges.drain_due():
                 self.drain()
-            if self._heap.prepare(size, stream, private):
+            if self._heap.ranges.prepare(size, stream, private):
                 return
-            least, wanted = self._plan(self._heap.footprint(size), stream, private)
+            least, wanted = self._plan(self._heap.ranges.footprint(size), stream, private)
             with self._source.lease(least, wanted, private=private, wait=wait) as segment:
                 self._add(segment, stream)
 
@@ -85,7 +85,7 @@ class Segments:
         if size < 8 * _HEAD or not self._source.merges:
             return
         with self._growing, contextlib.suppress(OutOfMemoryError):
-            if self._heap.prepare(size, stream, False):
+            if self._heap.ranges.prepare(size, stream, False):
                 return
             if _HEAD < self._plan(size, stream, False)[0] <= self._source.limit:
                 with self._source.lease(_HEAD, _HEAD, private=False, wait=False) as segment:
@@ -97,7 +97,7 @@ class Segments:
             if (private or self._source.merges) and not self._changing:
                 region = self._region_with_room(private, round_up(need, _STEP) + held // 128)
                 if region:
-                    need -= self._heap.free_below(region.top, stream, private)
+                    need -= self._heap.ranges.free_below(region.top, stream, private)
                 spare = held // 128
             else:  # a segment that cannot merge must be worth having by itself
                 spare = min(held // 4, 64 * MIB)
@@ -125,12 +125,12 @@ class Segments:
                     region = self.space.new_region(round_up(size, GIB))
                     self._regions[segment.private] = region
                 mapping = self.space.map(segment, region, region.top)
-            self._heap.add_range(mapping.span, stream, mapping.private, not alone)
+            self._heap.ranges.add(mapping.span, stream, mapping.private, not alone)
 
     def drain(self) -> None:
         """Wait for the device, so that any stream may have the memory that frameworks freed."""
         with self._mapping:
-            self._heap.drain()
+            self._heap.ranges.drain()
 
     def wait_for_device(self) -> bool:
         """Wait for every stream. False if a capture forbids that."""
@@ -143,15 +143,15 @@ class Segments:
         """Say that a capture is about to begin, once no thread is waiting for the device."""
         with self._mapping:
             if not self._heap.capturing(stream):
-                self._heap.drain()
-            self._heap.expect_capture(capture, stream)
+                self._heap.ranges.drain()
+            self._heap.captures.expect(capture, stream)
 
     def protect(self, size: int, stream: int, private: bool) -> bool:
         """Keep room for a block from being asked back. False if there is no such room."""
         with self._mapping:
-            span = self._heap.prepare(size, stream, private)
+            span = self._heap.ranges.prepare(size, stream, private)
             if span:
-                end = span[0] + self._heap.footprint(size)
+                end = span[0] + self._heap.ranges.footprint(size)
                 mappings = self.space.all()
                 self._protected.update(m.segment_id for m in mappings if m.overlaps(span[0], end))
             return span is not None
@@ -162,7 +162,7 @@ class Segments:
         with self._change() as interrupts:
             if interrupts:
                 return 0
-            self._heap.drain()
+            self._heap.ranges.drain()
             spared = self._protected if spare_reserved else set()
             for private in (False, True):
                 mappings = {
@@ -172,7 +172,9 @@ class Segments:
                 }
                 missing = (enough or _EVERYTHING) - sum(mapping.size for mapping in gone)
                 if mappings and missing > 0:
-                    spans = self._heap.withdraw(sorted(mappings, reverse=True), private, missing)
+                    spans = self._heap.ranges.withdraw(
+                        sorted(mappings, reverse=True), private, missing
+                    )
                     gone += (mappings[span] for span in spans)
             self._unmap(gone)
         if gone:

@@ -3,7 +3,7 @@
 //   range   a run of addresses that is mapped and given to the arena: one or more segments
 //   node    a piece of a range, free or taken (placement.h)
 //   lane    the free nodes that one stream may take without waiting (pool.h)
-//   block   what an allocation returns, named by slot and generation (blocks.h)
+//   block   what an allocation returns, named by slot and generation (block_table.h)
 #pragma once
 
 #include <cstdint>
@@ -24,6 +24,12 @@ using BlockId = u64;
 using ScopeId = u64;
 using CaptureId = u32;
 using SiteId = u32;  // a place in the user's code; 0 is unknown
+
+#ifdef ARENA_CHECKED
+constexpr bool kChecked = true;  // the heap asserts its invariants
+#else
+constexpr bool kChecked = false;
+#endif
 
 constexpr u32 kNone = 0;  // entry 0 of every table is unused
 constexpr u64 kAlignment = 256;

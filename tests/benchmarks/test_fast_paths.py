@@ -15,7 +15,7 @@ WORD = 0x7FF80000
 
 def heap_over(begin, nbytes, *, private=False, poison=False):
     heap = _native.Heap.on_host(_native.HeapOptions(0, poison, False, 0, 0), WORD)
-    heap.add_range((begin, begin + nbytes), 0, private, True)
+    heap.ranges.add((begin, begin + nbytes), 0, private, True)
     return heap
 
 
@@ -40,7 +40,7 @@ def test_a_free_in_a_crowd_is_found_before_the_heap_calls_itself_full(full_crowd
 def test_a_free_in_a_crowd_shows_in_the_counters(full_crowd):
     heap, blocks = full_crowd
     heap.drop(blocks[100][0], 0)
-    assert heap.counters()["largest_free_bytes"] == 256
+    assert heap.reports.counters()["largest_free_bytes"] == 256
 
 
 def test_churn_in_a_crowd_never_overlaps_and_gives_everything_back():
@@ -57,7 +57,7 @@ def test_churn_in_a_crowd_never_overlaps_and_gives_everything_back():
     starts, sizes = np.array(sorted(block[1:] for block in live)).T
     assert starts[0] >= BASE
     assert (starts[:-1] + sizes[:-1] <= starts[1:]).all()
-    heap.reset(0, False)
+    heap.scopes.reset(0, False)
     assert alloc(heap, GIB)[1] == BASE
 
 
@@ -66,7 +66,7 @@ def test_the_last_private_free_serves_any_size(again):
     heap = heap_over(BASE, MIB, private=True)
     heap.drop(alloc(heap, 4096, private=True)[0], 0)
     assert alloc(heap, again, private=True)[1] == BASE
-    assert heap.counters()["largest_free_bytes"] == MIB - again
+    assert heap.reports.counters()["largest_free_bytes"] == MIB - again
 
 
 def test_the_last_private_free_is_not_shared_memory_and_can_be_trimmed():
@@ -74,7 +74,7 @@ def test_the_last_private_free_is_not_shared_memory_and_can_be_trimmed():
     for block, _ in [alloc(heap, 4096, private=True) for _ in range(2)]:
         heap.drop(block, 0)
     assert alloc(heap, 4096) == (0, 0)
-    assert heap.withdraw([(BASE, BASE + MIB)], True, MIB) == [(BASE, BASE + MIB)]
+    assert heap.ranges.withdraw([(BASE, BASE + MIB)], True, MIB) == [(BASE, BASE + MIB)]
 
 
 def test_threads_that_hold_the_heap_without_the_gil_take_turns():
@@ -84,14 +84,14 @@ def test_threads_that_hold_the_heap_without_the_gil_take_turns():
 
     def work(_):
         for _ in range(300):
-            scope = heap.enter_scope(0, "", False, False)
+            scope = heap.scopes.enter(0, "", False, False)
             blocks = [alloc(heap, 4096, scope=scope)[0] for _ in range(100)]
-            assert heap.exit_scope(scope, False, 0, True) == blocks
+            assert heap.scopes.exit(scope, False, 0, True) == blocks
             for block in blocks:
                 heap.drop(block, 0)
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
-    counters = heap.counters()
+    counters = heap.reports.counters()
     assert (counters["allocations"], counters["live_blocks"]) == (120_000, 0)
     assert counters["largest_free_bytes"] == 4 * MIB

@@ -80,7 +80,7 @@ def test_trim_stops_at_enough():
 def test_the_quarantine_gives_way_before_a_refusal():
     with LocalEngine(policy=DEBUG, limit=2 * MIB) as engine:
         engine.heap.drop(engine.take(128 * KIB)[0], 0)
-        assert engine.heap.counters()["quarantined_bytes"]
+        assert engine.heap.reports.counters()["quarantined_bytes"]
         assert engine.take(2 * MIB - KIB)[0]
         with pytest.raises(OutOfMemoryError):
             engine.take(KIB)
@@ -91,7 +91,7 @@ def test_a_segment_that_cannot_be_mapped_goes_back(monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(engine.device, "map", lambda *_, **__: 1 / 0)
             engine.take(1)
-        assert engine.source.held == engine.heap.counters()["reserved_bytes"] == 0
+        assert engine.source.held == engine.heap.reports.counters()["reserved_bytes"] == 0
         assert engine.take(1)[0]
 
 
@@ -105,7 +105,7 @@ def test_threads_that_run_out_together_lease_once():
             thread.start()
         for thread in threads:
             thread.join()
-        assert (engine.source.leases, engine.heap.counters()["live_blocks"]) == (1, 8)
+        assert (engine.source.leases, engine.heap.reports.counters()["live_blocks"]) == (1, 8)
 
 
 def test_a_closed_engine_does_not_grow():

@@ -17,7 +17,7 @@ BY_FRAMEWORK = _native.FRAMEWORK | _native.BY_ADDRESS
 def new_heap(*spans, seed=0, merge=True):
     heap = _native.Heap.on_host(_native.HeapOptions(0, False, False, 0, seed), 0)
     for begin, end in spans:
-        heap.add_range((BASE + begin, BASE + end), 0, False, merge)
+        heap.ranges.add((BASE + begin, BASE + end), 0, False, merge)
     return heap
 
 
@@ -28,16 +28,16 @@ def take(heap, size, scope=0, flags=0):
 def test_a_full_heap_says_so_and_changes_nothing():
     heap = new_heap((0, MIB))
     assert take(heap, MIB)[1] == BASE
-    before = heap.counters()
+    before = heap.reports.counters()
     assert take(heap, 1) == (0, 0)
-    assert heap.counters() == before
+    assert heap.reports.counters() == before
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (0, 2, 1)])
 @pytest.mark.parametrize("merge", [True, False])
 def test_ranges_that_touch_merge_only_if_asked_to(order, merge):
     heap = new_heap(*((n * MIB, (n + 1) * MIB) for n in order), merge=merge)
-    assert heap.counters()["largest_free_bytes"] == (3 * MIB if merge else MIB)
+    assert heap.reports.counters()["largest_free_bytes"] == (3 * MIB if merge else MIB)
     assert bool(take(heap, 3 * MIB)[0]) == merge
 
 
@@ -56,17 +56,17 @@ def test_the_smallest_hole_that_fits_is_used_before_the_tail():
 def test_a_range_withdrawn_from_the_middle_is_not_issued_and_can_come_back():
     heap = new_heap((0, MIB), (MIB, 2 * MIB), (2 * MIB, 3 * MIB))
     middle = (BASE + MIB, BASE + 2 * MIB)
-    assert heap.withdraw([middle], False, GIB) == [middle]
+    assert heap.ranges.withdraw([middle], False, GIB) == [middle]
     assert not take(heap, MIB + 1)[0]
-    heap.add_range(middle, 0, False, True)
+    heap.ranges.add(middle, 0, False, True)
     assert take(heap, 3 * MIB)[1] == BASE
-    assert heap.withdraw([middle], False, GIB) == []
+    assert heap.ranges.withdraw([middle], False, GIB) == []
 
 
 def test_private_and_shared_memory_stay_apart():
     heap = new_heap((0, MIB))
     assert not heap.alloc(1, 0, 0, 0, 0, True)[0]
-    heap.add_range((BASE + MIB, BASE + 2 * MIB), 0, True, True)
+    heap.ranges.add((BASE + MIB, BASE + 2 * MIB), 0, True, True)
     assert not take(heap, 2 * MIB)[0]
     assert heap.alloc(MIB, 0, 0, 0, 0, True)[1] == BASE + MIB
 
@@ -101,39 +101,41 @@ def test_an_old_id_never_matches_its_slots_next_tenant(seed):
         heap.drop(block, 0)
         with pytest.raises(UseAfterFreeError):
             heap.pin(block)
-    assert heap.alive(tenant) and heap.counters()["stale_frees"] == 5
+    assert heap.alive(tenant) and heap.reports.counters()["stale_frees"] == 5
     assert all(map(heap.ever_issued, old))
 
 
 def test_another_heaps_ids_mean_nothing():
     heap, other = new_heap((0, MIB), seed=1), new_heap((0, MIB), seed=1000)
     ours, theirs = take(heap, 1)[0], take(other, 1)[0]
-    heap.enter_scope(0, "", False, False)
+    heap.scopes.enter(0, "", False, False)
     for block in (theirs, 0, (1 << 64) - 1):
         heap.free(block, 0)
         assert not (heap.alive(block) or heap.ever_issued(block) or heap.info(block))
     assert heap.alive(ours)
     with pytest.raises(ScopeError):
-        heap.exit_scope(other.enter_scope(0, "", False, False), False, 0, False)
+        heap.scopes.exit(other.scopes.enter(0, "", False, False), False, 0, False)
     with pytest.raises(CaptureError):
-        heap.release_capture(1)
+        heap.captures.release(1)
 
 
 def test_a_frameworks_block_survives_a_step_and_is_counted():
     heap = new_heap((0, MIB))
-    step = heap.enter_scope(0, "", True, False)
+    step = heap.scopes.enter(0, "", True, False)
     block, address = take(heap, KIB, step, BY_FRAMEWORK)
-    assert heap.exit_scope(step, False, 0, True) == heap.reset(0, True) == []
-    assert heap.counters()["survivor_bytes"] == KIB
+    assert heap.scopes.exit(step, False, 0, True) == heap.scopes.reset(0, True) == []
+    assert heap.reports.counters()["survivor_bytes"] == KIB
     assert heap.drop_address(address, 0)
-    assert not (heap.alive(block) or heap.counters()["survivors"] or heap.drop_address(address, 0))
+    assert not (
+        heap.alive(block) or heap.reports.counters()["survivors"] or heap.drop_address(address, 0)
+    )
 
 
 def test_a_reclaimed_frameworks_block_keeps_its_start_until_its_late_free():
     heap = new_heap((0, MIB))
-    step = heap.enter_scope(0, "", True, True)
+    step = heap.scopes.enter(0, "", True, True)
     block, address = take(heap, MIB, step, BY_FRAMEWORK)
-    assert heap.exit_scope(step, False, 0, True) == [block]
+    assert heap.scopes.exit(step, False, 0, True) == [block]
     heir, heirs_address = take(heap, MIB - 256)
     assert heirs_address == address + 256 and not take(heap, 1)[0]
     assert heap.drop_address(address, 0) and heap.alive(heir)
@@ -156,9 +158,9 @@ def test_threads_reclaim_together_without_the_gil():
 
     def work():
         for _ in range(200):
-            scope = heap.enter_scope(0, "", True, False)
+            scope = heap.scopes.enter(0, "", True, False)
             blocks = [take(heap, KIB * n, scope)[0] for n in range(1, 30)]
-            heap.exit_scope(scope, False, 0, False)
+            heap.scopes.exit(scope, False, 0, False)
             for block in blocks:
                 heap.drop(block, 0)
 
@@ -167,6 +169,6 @@ def test_threads_reclaim_together_without_the_gil():
         thread.start()
     for thread in threads:
         thread.join()
-    counters = heap.counters()
+    counters = heap.reports.counters()
     assert (counters["step"], counters["allocations"]) == (800, 800 * 29)
     assert take(heap, GIB)[1] == BASE

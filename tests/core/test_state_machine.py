@@ -185,14 +185,14 @@ class Machine(RuleBasedStateMachine):
     @rule(parent_pick=picks, step=st.booleans(), reclaim=st.booleans())
     def enter_scope(self, parent_pick, step, reclaim):
         parent = pick([None, *self.model.scopes], parent_pick)
-        number = self.heap.enter_scope(parent.id if parent else 0, "", step, reclaim)
+        number = self.heap.scopes.enter(parent.id if parent else 0, "", step, reclaim)
         self.model.enter(Scope(number, parent, step, reclaim))
 
     @precondition(lambda self: self.model.scopes and self.model.live)
     @rule(scope_pick=picks, number=picks)
     def keep(self, scope_pick, number):
         scope, block = pick(self.model.scopes, scope_pick), pick(self.model.live, number)
-        self.heap.keep(scope.id, block.id)
+        self.heap.scopes.keep(scope.id, block.id)
         self.model.keep(scope, block)
 
     @precondition(lambda self: self.model.scopes)
@@ -201,35 +201,35 @@ class Machine(RuleBasedStateMachine):
         scope, before = pick(self.model.scopes, number), self.model.live
         if any(each.parent is scope for each in self.model.scopes):
             with pytest.raises(ScopeError):
-                self.heap.exit_scope(scope.id, failed, 0, True)
+                self.heap.scopes.exit(scope.id, failed, 0, True)
             return
-        dead = self.heap.exit_scope(scope.id, failed, 0, True)
+        dead = self.heap.scopes.exit(scope.id, failed, 0, True)
         self.model.exit(scope, failed)
         assert sorted(dead) == sorted(each.id for each in before if each.fate != "live")
 
     @rule(boundary=st.sampled_from([False, False, False, True]))
     def reset_or_mark_a_boundary(self, boundary):
         if boundary:
-            self.heap.mark_step_boundary()
+            self.heap.scopes.mark_step_boundary()
             self.model.mark_step_boundary()
             return
-        before, dead = self.model.live, self.heap.reset(0, True)
+        before, dead = self.model.live, self.heap.scopes.reset(0, True)
         self.model.reset()
         assert sorted(dead) == sorted(each.id for each in before if each.fate != "live")
 
     @rule(release=st.booleans())
     def begin_end_or_release_a_capture(self, release):
         if self.capture:
-            self.heap.end_capture()
-            assert self.heap.counters()["poison_fills"] == self.fills_before_capture
+            self.heap.captures.end()
+            assert self.heap.reports.counters()["poison_fills"] == self.fills_before_capture
             self.capture = 0
         elif release and self.model.captures:
-            self.heap.release_capture(number := min(self.model.captures))
+            self.heap.captures.release(number := min(self.model.captures))
             self.model.captures.remove(number)
         else:
-            self.capture = self.heap.begin_capture()
+            self.capture = self.heap.captures.begin()
             self.model.captures.add(self.capture)
-            self.fills_before_capture = self.heap.counters()["poison_fills"]
+            self.fills_before_capture = self.heap.reports.counters()["poison_fills"]
 
     @rule(number=picks)
     def run_a_stream(self, number):
@@ -305,7 +305,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def agrees_with_the_model(self):
-        counters, source = self.heap.counters(), self.engine.source
+        counters, source = self.heap.reports.counters(), self.engine.source
         expected = self.model.counters() | {
             "reserved_bytes": source.held,
             "segments": len(source.segments),
@@ -340,10 +340,10 @@ class Machine(RuleBasedStateMachine):
                 engine.check(0)
                 assert engine.corruptions() == []
             engine.segments.drain()
-            self.heap.empty_quarantine()
+            self.heap.ranges.empty_quarantine()
             engine.segments.drain()
-            self.heap.prepare(1, engine.stream.handle, False)
-            counters = self.heap.counters()
+            self.heap.ranges.prepare(1, engine.stream.handle, False)
+            counters = self.heap.reports.counters()
             assert counters["largest_free_bytes"] == self.longest_range()
             assert counters["live_blocks"] == self.heap.holders() == 0
             assert engine.trim() == counters["reserved_bytes"]

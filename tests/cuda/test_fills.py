@@ -60,7 +60,7 @@ def test_many_spans_take_one_launch_for_every_two_hundred(counting, count, launc
             dead.append(cleared(engine, 256 * (1 + number * 37 % 150)))
             live.append(cleared(engine, 256, flags=1))
         with counting(launches=launches, memsets=count % 200 == 1):
-            engine.heap.reset(0, False)
+            engine.heap.scopes.reset(0, False)
         assert (words(*dead), words(*live)) == ({POISON}, {0})
 
 
@@ -68,14 +68,14 @@ def test_one_span_takes_one_memset(counting):
     with LocalEngine("0", POISONED) as engine:
         dead = cleared(engine, MIB)
         with counting(memsets=1):
-            engine.heap.reset(0, False)
+            engine.heap.scopes.reset(0, False)
         assert words(dead) == {POISON}
 
 
 def test_poison_off_takes_nothing(counting):
     with LocalEngine("0", PLAIN) as engine, counting():
         engine.take(MIB)
-        engine.heap.reset(0, False)
+        engine.heap.scopes.reset(0, False)
 
 
 def test_the_kernel_stands_in_for_a_memset_that_fails(counting, driver_controls):
@@ -83,7 +83,7 @@ def test_the_kernel_stands_in_for_a_memset_that_fails(counting, driver_controls)
         dead = cleared(engine, MIB)
         driver_controls.fail_next("cuMemsetD32Async", NOT_SUPPORTED)
         with counting(memsets=1, launches=1):
-            engine.heap.reset(0, False)
+            engine.heap.scopes.reset(0, False)
         engine.raise_deferred()
         assert words(dead) == {POISON}
 
@@ -92,7 +92,7 @@ def test_with_no_kernel_each_span_takes_a_memset(counting, no_kernels, caplog):
     with LocalEngine("0", POISONED) as engine:
         dead = [cleared(engine, KIB) for _ in range(3)]
         with counting(memsets=3):
-            engine.heap.reset(0, False)
+            engine.heap.scopes.reset(0, False)
         assert words(*dead) == {POISON}
     assert len(warnings(caplog, "no kernel")) == 1
 
@@ -102,7 +102,7 @@ def test_with_no_memset_either_it_is_copied_in_4_mib_chunks(counting, no_kernels
         dead, live = cleared(engine, 8 * MIB + 256), cleared(engine, 256, flags=1)
         driver_controls.fail_next("cuMemsetD32Async", NOT_SUPPORTED)
         with counting(memsets=1, copies=3):
-            engine.heap.reset(0, False)
+            engine.heap.scopes.reset(0, False)
         engine.raise_deferred()
         assert (words(dead), words(live)) == ({POISON}, {0})
 

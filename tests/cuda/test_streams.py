@@ -74,18 +74,18 @@ def test_a_capture_sees_no_forbidden_call(policy, declared, driver_controls):
             engine.device.fill(heap.info(shared[0]).address, KIB, b"\1", side.handle)
             heap.drop(shared[0], 0)
         if declared:
-            heap.begin_capture()
+            heap.captures.begin()
         before = list(map(driver_controls.calls, FORBIDDEN_IN_A_CAPTURE))
         with rig.capturing(stream) as graph:
             for _ in range(3):
                 heap.drop(engine.take(KIB, stream=stream.handle)[0], 0)
-                heap.reset(0, False)
+                heap.scopes.reset(0, False)
             engine.take(8 * MIB, stream=stream.handle)
             assert engine.source.held > 8 * MIB
             assert engine.trim() == 0 and engine.corruptions() == []
             assert list(map(driver_controls.calls, FORBIDDEN_IN_A_CAPTURE)) == before
         if declared:
-            heap.end_capture()
+            heap.captures.end()
         graph.replay(stream)
 
 
@@ -93,15 +93,15 @@ def test_a_detected_capture_is_released_by_the_frameworks_callback(driver_contro
     with LocalEngine("0", POISONED) as engine:
         heap, rig = engine.heap, CudaRig(engine.device)
         engine.reserve(MIB)
-        heap.expect_capture(capture := heap.new_capture())
+        heap.captures.expect(capture := heap.captures.create())
         with rig.capturing(engine.stream) as graph:
             block, address = engine.take(KIB)
             engine.device.fill(address, KIB, b"\0", engine.stream.handle)
             heap.drop(block, 0)
-        heap.expect_capture(0)
+        heap.captures.expect(0)
         graph.replay(engine.stream)
         assert (engine.trim(), rig.peek(address, KIB)) == (0, {0})
-        heap.release_capture(capture)
+        heap.captures.release(capture)
         rig.finish()
         assert (rig.peek(address, KIB), engine.trim()) == ({POISON}, 2 * MIB)
 

@@ -21,7 +21,9 @@ MIB = 1 << 20
 
 
 def in_arena(arena, array):
-    return any(block.fate == "live" for block in arena._runtime.heap.blocks_at(array.ctypes.data))
+    return any(
+        block.fate == "live" for block in arena._runtime.heap.reports.blocks_at(array.ctypes.data)
+    )
 
 
 def test_arrays_come_from_the_arena_only_inside_the_block(open_host):

@@ -227,7 +227,7 @@ def test_a_full_disk_stops_the_recording_and_not_the_program(arena, caplog):
     with arena.step():
         arena.alloc(8)
     assert "recording to /dev/full has stopped" in caplog.text
-    assert arena._runtime.heap.take_events() == []
+    assert arena._runtime.heap.reports.take_events() == []
     with pytest.raises(OSError, match=r"No space left.*/dev/full"):
         recorder.close()
     recorder.close()

@@ -35,7 +35,7 @@ class RpcArena:
         self._lock = asyncio.Lock()
         self._queued = 0  # calls that hold the lock or wait for it
         self._closing = False
-        self._counters = engine.heap.counters()
+        self._counters = engine.heap.reports.counters()
 
     @property
     def busy(self) -> bool:
@@ -76,7 +76,7 @@ class RpcArena:
     def counters(self) -> dict[str, int]:
         """Return the latest figures, without waiting for a heap that is in a long fill."""
         if not self.busy:
-            self._counters = self.engine.heap.counters()
+            self._counters = self.engine.heap.reports.counters()
         return self._counters.copy()
 
     async def _call_in_thread(self, work: Callable[[], T], deferred: pb.Deferred) -> T:
@@ -85,7 +85,7 @@ class RpcArena:
             try:
                 return work()
             finally:
-                self._counters = self.engine.heap.counters()
+                self._counters = self.engine.heap.reports.counters()
                 # The client's streams cannot wait for ours, so the work must end before the reply.
                 if self.engine.device.queues_work:
                     self.engine.stream.synchronize()
@@ -106,7 +106,7 @@ class RpcArena:
                 self.engine.finish()
             except ArenaError as error:  # its segments must still be released
                 logs.error("device_error", f"an arena did not close cleanly: {error}")
-            self._counters = self.engine.heap.counters()
+            self._counters = self.engine.heap.reports.counters()
             self.source.in_use.clear()
 
         self._closing = True  # calls that are still queued fail at once

@@ -50,7 +50,7 @@ class Operations:
                 self._viewed.add(block)
         for keep in deferred.keeps:
             with contextlib.suppress(ScopeError, UseAfterFreeError):
-                self.heap.keep(keep.scope_id, keep.block_id)
+                self.heap.scopes.keep(keep.scope_id, keep.block_id)
         for release in deferred.releases:
             if not release.dropped:
                 if self._free(release.block_id, release.site):
@@ -157,14 +157,14 @@ class Operations:
 
     def reset(self, request: pb.ResetRequest) -> pb.ResetResponse:
         self._require_outside(request.scope_id, "reset()")
-        effects = self._effects(self.heap.reset(request.site, True))
-        return pb.ResetResponse(effects=effects, step=self.heap.counters()["step"])
+        effects = self._effects(self.heap.scopes.reset(request.site, True))
+        return pb.ResetResponse(effects=effects, step=self.heap.reports.counters()["step"])
 
     def mark_step_boundary(
         self, request: pb.MarkStepBoundaryRequest
     ) -> pb.MarkStepBoundaryResponse:
         self._require_outside(request.scope_id, "mark_step_boundary()")
-        self.heap.mark_step_boundary()
+        self.heap.scopes.mark_step_boundary()
         return pb.MarkStepBoundaryResponse(effects=self._effects())
 
     def enter_scope(self, request: pb.EnterScopeRequest) -> pb.EnterScopeResponse:
@@ -175,32 +175,34 @@ class Operations:
         if depth > limits.SCOPE_DEPTH:
             raise ScopeError(f"scopes nest at most {limits.SCOPE_DEPTH} deep")
         check_count(len(self._depths) + 1, limits.OPEN_SCOPES, "open scopes")
-        scope = self.heap.enter_scope(request.parent_id, name, request.step, False)
+        scope = self.heap.scopes.enter(request.parent_id, name, request.step, False)
         self._depths[scope] = depth
         return pb.EnterScopeResponse(scope_id=scope)
 
     def exit_scope(self, request: pb.ExitScopeRequest) -> pb.ExitScopeResponse:
         check_count(len(request.keep), limits.BATCH, "blocks in one call")
         for block in [self._live(each) for each in request.keep]:
-            self.heap.keep(request.scope_id, block.id)
-        dead = self.heap.exit_scope(request.scope_id, request.failed, request.site, True)
+            self.heap.scopes.keep(request.scope_id, block.id)
+        dead = self.heap.scopes.exit(request.scope_id, request.failed, request.site, True)
         del self._depths[request.scope_id]
-        return pb.ExitScopeResponse(effects=self._effects(dead), step=self.heap.counters()["step"])
+        return pb.ExitScopeResponse(
+            effects=self._effects(dead), step=self.heap.reports.counters()["step"]
+        )
 
     def begin_capture(self, _: pb.BeginCaptureRequest) -> pb.BeginCaptureResponse:
         check_count(len(self._captures) + 1, limits.CAPTURES, "unreleased captures")
-        self._captures.add(capture := self.heap.begin_capture())
+        self._captures.add(capture := self.heap.captures.begin())
         return pb.BeginCaptureResponse(capture_id=capture)
 
     def end_capture(self, _: pb.EndCaptureRequest) -> pb.EndCaptureResponse:
-        self.heap.end_capture()
+        self.heap.captures.end()
         self.heap.collect()
-        return pb.EndCaptureResponse(skipped_fills=sum(self.heap.take_skipped()))
+        return pb.EndCaptureResponse(skipped_fills=sum(self.heap.captures.take_skipped()))
 
     def release_capture(self, request: pb.ReleaseCaptureRequest) -> pb.ReleaseCaptureResponse:
         if request.capture_id not in self._captures:
             raise CaptureError(f"this arena has no capture {request.capture_id} to release")
-        self.heap.release_capture(request.capture_id)
+        self.heap.captures.release(request.capture_id)
         self._captures.remove(request.capture_id)
         return pb.ReleaseCaptureResponse()
 
@@ -232,13 +234,13 @@ class Operations:
 
     def inspect(self, request: pb.InspectRequest) -> pb.InspectResponse:
         if request.reset_peaks:
-            self.heap.reset_peaks()
-        blocks = self.heap.live_blocks() if request.live_blocks else []
+            self.heap.reports.reset_peaks()
+        blocks = self.heap.reports.live_blocks() if request.live_blocks else []
         if request.HasField("address"):
-            blocks = self.heap.blocks_at(request.address)
+            blocks = self.heap.reports.blocks_at(request.address)
         return pb.InspectResponse(
             blocks=map(messages.block, blocks[: limits.BATCH]),
-            leaks=[pb.Leak(**leak._asdict()) for leak in self.heap.leaks()],
+            leaks=[pb.Leak(**leak._asdict()) for leak in self.heap.checks.leaks()],
             effects=self._effects(),
         )
 

@@ -114,6 +114,6 @@ class Frameworks:
     def _end_step(self) -> None:
         runtimes = self._arenas.open_now()
         for runtime in runtimes:
-            runtime.heap.advance_step()
+            runtime.heap.scopes.advance_step()
         for runtime in runtimes:
             runtime.after_reclaim()

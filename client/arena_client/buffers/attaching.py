@@ -42,7 +42,7 @@ class _AttachedBlocks(BlockRecords):
 
     def captured(self) -> bool:
         with contextlib.suppress(ArenaError):  # a failed device captures nothing
-            return any(map(self._device.capturing, self.known_streams()))
+            return any(map(self.device.capturing, self.known_streams()))
         return False
 
     def free(self, block: int, site: int) -> None:
@@ -73,7 +73,7 @@ class _AttachedBlocks(BlockRecords):
         pass
 
     def unmap(self) -> None:
-        await_streams(self._device, self.known_streams())
+        await_streams(self.device, self.known_streams())
         if self._space.mappings:  # unless an interrupted call got this far
             with contextlib.suppress(DeviceError):
                 self._space.unmap(self.mapping)

@@ -56,17 +56,18 @@ class Explanation:
     asked: Place = ()
     related: tuple[Explanation, ...] = ()
 
-    def _places(self) -> list[str]:
-        life = format_places(self.allocated, self.viewed, self.reclaimed)
-        return [*life, *format_place("asked", self.asked)]
-
     def __str__(self) -> str:
-        lines = [f"{self.verdict}: {self.summary}", *self._places()]
+        lines = [f"{self.verdict}: {self.summary}", *_places(self)]
         for other in self.related:
-            lines.append(textwrap.indent("\n".join([other.summary, *other._places()]), "  "))
+            lines.append(textwrap.indent("\n".join([other.summary, *_places(other)]), "  "))
         if not (self.asked or self.allocated) and self.verdict not in ("live", "unknown"):
             lines.append(f"  {DEBUG_HINT}")
         return "\n".join(lines)
+
+
+def _places(told: Explanation) -> list[str]:
+    life = format_places(told.allocated, told.viewed, told.reclaimed)
+    return [*life, *format_place("asked", told.asked)]
 
 
 def explain(runtime: Runtime, subject: Any) -> Explanation:
@@ -116,7 +117,7 @@ class _Inquiry:
         # Only this process knows which of an rpc arena's dead blocks it still has views of.
         blocks = {block.id: block for block in self._stale() if _holds(block, address)}
         with contextlib.suppress(ArenaError):  # a closed rpc arena has no broker to ask
-            blocks = {block.id: block for block in heap.blocks_at(address)} | blocks
+            blocks = {block.id: block for block in heap.reports.blocks_at(address)} | blocks
         found = list(blocks.values())
         if subject.on_gpu is not None:  # an array keeps hold of its block, as an address does not
             own = [block for block in found if block.framework and block.address == subject.base]
@@ -126,10 +127,10 @@ class _Inquiry:
         return sorted(found, key=lambda b: (b.fate == "live", b.died_step), reverse=True)
 
     def _stale(self) -> list[BlockInfo]:
-        return self._runtime.heap.stale_blocks()
+        return self._runtime.heap.reports.stale_blocks()
 
     def _live(self) -> list[BlockInfo]:
-        return self._runtime.heap.live_blocks() if self._runtime.heap.usable else []
+        return self._runtime.heap.reports.live_blocks() if self._runtime.heap.usable else []
 
     # What became of it.
 

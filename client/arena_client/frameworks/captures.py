@@ -16,7 +16,7 @@ def after_capture(runtime: LeaseRuntime, stream: int) -> None:
     engine = runtime.engine
     if not engine.heap.usable:
         return
-    engine.heap.expect_capture(0, stream)
+    engine.heap.captures.expect(0, stream)
     # PyTorch also ends and begins a pool in mid-capture, round a conditional node.
     if not engine.heap.capturing(stream) and engine.policy.word:
         # The graph may be replayed on any stream, so it cannot count on following a queued fill

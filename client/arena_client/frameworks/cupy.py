@@ -102,7 +102,7 @@ def _announce_captures(kind: Any, allocator: _Allocator) -> Callable[[], None]:
         if not runtime or stream.ptr in capturing:
             return begin(stream, *args, **keywords)
         handle = runtime.access.streams.note(stream)
-        before_capture(runtime, handle, runtime.heap.new_capture())
+        before_capture(runtime, handle, runtime.heap.captures.create())
         capturing[stream.ptr] = functools.partial(after_capture, runtime, handle)
         try:
             return begin(stream, *args, **keywords)

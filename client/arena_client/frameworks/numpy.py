@@ -47,7 +47,7 @@ def install(runtime: LeaseRuntime) -> None:
 def _c_api() -> object:
     version = importlib.import_module("numpy").__version__
     package = "core" if version.startswith("1.") else "_core"
-    return importlib.import_module(f"numpy.{package}._multiarray_umath")._ARRAY_API
+    return importlib.import_module(f"numpy.{package}._multiarray_umath")._ARRAY_API  # noqa: SLF001
 
 
 def _handler(api: object, runtime: LeaseRuntime) -> object:

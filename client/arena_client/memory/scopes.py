@@ -40,13 +40,13 @@ class Scope:
             raise ScopeError("keep() needs a scope that is open")
         for block in [self._block_of(each) for each in storages]:
             if block:
-                self._runtime.heap.keep(self._state.id, block)
+                self._runtime.heap.scopes.keep(self._state.id, block)
         return storages[0] if len(storages) == 1 else storages
 
     def _block_of(self, kept: Any) -> int:
         runtime = self._runtime
         if not isinstance(kept, Storage):
-            found = runtime.heap.blocks_at(imports.address_of(kept))
+            found = runtime.heap.reports.blocks_at(imports.address_of(kept))
             if live := [block.id for block in found if block.fate == "live"]:
                 return live[0]
             raise ValueError("that array's memory is not a live block of this arena")
@@ -82,7 +82,7 @@ class Capture:
         if self._id:
             raise CaptureError("a capture is entered once; make a new one")
         may_wait = runtime.device.queues_work and not runtime.heap.capturing(runtime.stream.handle)
-        self._id = runtime.heap.begin_capture()
+        self._id = runtime.heap.captures.begin()
         # A graph cannot wait for work from before its capture, such as a poison fill. By now the
         # arena's own stream follows all such work on free memory.
         if may_wait:
@@ -94,7 +94,7 @@ class Capture:
         if not runtime.heap.usable:
             return
         with contextlib.suppress(*([BrokerUnavailableError] if kind else [])):
-            runtime.heap.end_capture()
+            runtime.heap.captures.end()
             runtime.heap.collect()
             runtime.warn_of_skipped_fills()
 
@@ -103,5 +103,5 @@ class Capture:
         if not self._id:
             raise CaptureError("the capture was never entered")
         if not self._released and self._runtime.heap.usable:
-            self._runtime.heap.release_capture(self._id)
+            self._runtime.heap.captures.release(self._id)
         self._released = True

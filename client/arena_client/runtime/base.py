@@ -109,11 +109,11 @@ class Runtime(Owner):
         return scope and scope.innermost_open()
 
     def counters(self) -> dict[str, int]:
-        return self.heap.counters()
+        return self.heap.reports.counters()
 
     def reset_peaks(self) -> None:
         self.peak_before_reset = max(self.peak_before_reset, self.counters()["peak_live_bytes"])
-        self.heap.reset_peaks()
+        self.heap.reports.reset_peaks()
 
     def stats(self) -> Stats:
         self.life.raise_failure()
@@ -125,7 +125,7 @@ class Runtime(Owner):
 
     def findings(self) -> list[Finding]:
         if self.debug and self.heap.usable:
-            self._last_leaks = [self.log.leak(each) for each in self.heap.leaks()]
+            self._last_leaks = [self.log.leak(each) for each in self.engine.leaks()]
             self.collect_findings()
         return [*self.log.found, *self._last_leaks]
 
@@ -149,7 +149,7 @@ class Runtime(Owner):
             self.raise_findings()
 
     def warn_of_skipped_fills(self) -> None:
-        for count in self.heap.take_skipped():
+        for count in self.heap.captures.take_skipped():
             _log.warning(
                 "a graph capture kept %d reclaimed block(s) from being poisoned; a stale read "
                 "inside that graph will not show as NaN",

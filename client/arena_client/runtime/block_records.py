@@ -37,7 +37,7 @@ class BlockRecords(ABC):
         self.entries: dict[int, Entry] = {}
         self._session = session
         self._life = session.life
-        self._device = device
+        self.device = device
         self._wake = wake
         self._closed = False
         self._views = 0
@@ -63,11 +63,6 @@ class BlockRecords(ABC):
     def info(self, block: int) -> BlockInfo | None:
         entry = self.entries.get(block)
         return entry.describe() if entry else None
-
-    def stale_blocks(self) -> list[BlockInfo]:
-        """Return the dead blocks that raw views still hold."""
-        entries = self.entries.copy().values()
-        return [each.describe() for each in entries if each.views and each.info.fate != "live"]
 
     def end(self, block: int, fate: str, site: int, step: int, **more: str | int) -> None:
         entry = self.entries.get(block)
@@ -119,7 +114,7 @@ class BlockRecords(ABC):
     def known_streams(self) -> list[int]: ...
 
     def capturing(self, stream: int) -> bool:
-        return self._device.capturing(stream)
+        return self.device.capturing(stream)
 
     def close(self, site: int, step: int) -> list[tuple[int, int]]:
         """End every block, and return the spans that views still hold."""

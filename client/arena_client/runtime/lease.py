@@ -61,7 +61,7 @@ class _LeaseListener(Listener):
     def __init__(self, resources: Resources, heap: Heap) -> None:
         super().__init__(resources, heap.released_fd)
         self._heap = heap
-        heap.show_counters(self._session.page_address)
+        heap.reports.show_counters(self._session.page_address)
 
     def _broker_gone(self, message: str) -> None:
         if self._session.terms.handles != pb.HANDLE_KIND_FD:
@@ -77,7 +77,7 @@ class _LeaseListener(Listener):
         except (ArenaError, OSError, ValueError) as error:
             _log.debug("no broker has taken the arena yet: %s", error)
         if session.page is not page:
-            self._heap.show_counters(session.page_address)
+            self._heap.reports.show_counters(session.page_address)
             page.close()
         if self._life.connected:
             if self._life.phase is Phase.CLOSED:

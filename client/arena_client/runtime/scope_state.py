@@ -37,7 +37,7 @@ class ScopeState:
         if self.depth >= limits.SCOPE_DEPTH:
             raise ScopeError(f"scopes nest at most {limits.SCOPE_DEPTH} deep")
         parent_id = parent.id if parent else 0
-        self.id = runtime.heap.enter_scope(parent_id, self.name, self._step, self._reclaim)
+        self.id = runtime.heap.scopes.enter(parent_id, self.name, self._step, self._reclaim)
         self.open = True
         if parent:
             parent.inner.add(self)
@@ -57,7 +57,7 @@ class ScopeState:
         try:
             if runtime.heap.usable:
                 with contextlib.suppress(ScopeError):  # an interrupted exit had got this far
-                    runtime.heap.exit_scope(self.id, failed, runtime.site(), False)
+                    runtime.heap.scopes.exit(self.id, failed, runtime.site(), False)
         except BrokerUnavailableError:
             self._leave()
             if not failed:

@@ -59,12 +59,12 @@ class Recorder:
 
         gate.watched.add(self)
         runtime.record_sites(runtime.log.sites)
-        self._heap.record(True)
+        self._heap.reports.record(True)
         segments = runtime.engine.segments.space.mappings.copy().values()
         self._rows.add_events((GROW, 0, each.address, each.size, 0) for each in segments)
         self._rows.add_events(
             (ALLOC, each.id, each.address, each.size, each.born_site)
-            for each in self._heap.live_blocks()
+            for each in self._heap.reports.live_blocks()
         )
         runtime.observers.append(self._catch_up)
         runtime.resources.on_close.append(self._finish)
@@ -129,7 +129,7 @@ class Recorder:
             waiter.put(None)
 
     def _write(self, last_findings: list[Finding] | None) -> None:
-        self._rows.add_events(self._heap.take_events())
+        self._rows.add_events(self._heap.reports.take_events())
         self._rows.add_findings(last_findings or self._runtime.log.found)
         if last_findings is not None:
             self._rows.add_end()
@@ -141,8 +141,8 @@ class Recorder:
 
     def _stop(self) -> None:
         self._closed = True
-        self._heap.record(False)
-        self._heap.take_events()
+        self._heap.reports.record(False)
+        self._heap.reports.take_events()
         # Another thread may be going through the old list.
         self._runtime.observers = [
             each for each in self._runtime.observers if each != self._catch_up

@@ -89,7 +89,7 @@ void Hook::locate(Request& request) {
   const Gil gil;
   request.site = owner_.site();
   sites_seen_.insert(request.site);
-  if (heap.reclaims_frameworks() && PyEval_GetGlobals()) request.scope = owner_.scope();
+  if (heap.scopes.reclaim_frameworks() && PyEval_GetGlobals()) request.scope = owner_.scope();
 }
 
 SiteId Hook::site() const noexcept {

@@ -50,11 +50,7 @@ class Hook {
   // 0 if there is no room without growing.
   u64 try_alloc(u64 size, Stream stream) {
     Request request{size, stream, 0, 0, kFramework | kByAddress, space_};
-    if (owner_.sites || heap.reclaims_frameworks()) {
-      locate(request);
-    } else if (const u64 address = heap.newest().pick_up(size)) {
-      return address;
-    }
+    if (owner_.sites || heap.scopes.reclaim_frameworks()) locate(request);
     const Placed placed = heap.alloc(request);
     if (placed.attention) attend();
     return placed.address;
@@ -73,7 +69,6 @@ class Hook {
 
   // False if the address is not this arena's.
   bool free(u64 address) noexcept {
-    if (heap.newest().lay_down(address)) return true;
     const std::optional<bool> last = heap.drop_address(address, owner_.sites ? site() : 0);
     if (last) heap.after_drop(*last);
     return last.has_value();

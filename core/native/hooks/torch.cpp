@@ -1,7 +1,7 @@
 // PyTorch's pluggable CUDA allocator. The signatures are those in CUDAPluggableAllocator.h.
 //
 // PyTorch passes no context and never lets go of an allocator, so the state here is the process's,
-// and is never destroyed. Everything rare goes to callbacks from arena_client/hooks/torch.py.
+// and is never destroyed. Everything rare goes to callbacks from arena_client/frameworks/torch/cuda.py.
 #include <cxxabi.h>
 #include <nanobind/stl/array.h>
 
@@ -38,7 +38,7 @@ struct CudaDevice {
 };
 constexpr size_t kErrorBytes = 1024;  // several times the size of c10::OutOfMemoryError
 
-// PyTorch's and the CUDA runtime's. Each is null if it was not found: see torch_symbols.py.
+// PyTorch's and the CUDA runtime's. Each is null if it was not found: see frameworks/torch/symbols.py.
 struct {
   void (*construct_error)(void* error, SourceLocation, std::string message);
   std::type_info* error_type;
@@ -151,7 +151,7 @@ Hook* hook_for(int device) {
 
 u64 reserved_on(int device) {
   Hook* hook = hook_for(device);
-  return hook ? hook->heap.counters().reserved_bytes : 0;
+  return hook ? hook->heap.reports.counters().reserved_bytes : 0;
 }
 
 [[gnu::noinline]] void* alloc_slowly(size_t size, int device, Stream stream) {

@@ -5,7 +5,7 @@
 #include <array>
 #include <mutex>
 
-#include "mutex.h"
+#include "types.h"
 
 namespace arena {
 
@@ -51,7 +51,7 @@ class TorchFigures {
   enum Field { kCurrent, kPeak, kAllocated, kFreed };
   static constexpr u64 kLargestSmallBlock = 1 << 20;
 
-  Mutex mutex_;
+  std::mutex mutex_;
   Table table_{};
 };
 

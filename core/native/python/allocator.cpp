@@ -37,8 +37,13 @@ PyObject* own_frame(const Allocator* self) {
 
 PyObject* place(Allocator* self, u64 nbytes, PyObject* shape, PyObject* dtype, Stream stream,
                 u16 flags) {
-  const Request request{nbytes, stream,         self->scope(), self->site(),
-                        flags,  Space::kShared, std::exchange(self->forgotten, 0)};
+  const Request request{nbytes,
+                        stream,
+                        self->scope(),
+                        self->site(),
+                        flags,
+                        Space::kShared,
+                        std::exchange(self->forgotten, 0)};
   Placed placed = self->heap ? self->heap->alloc(request) : Placed{};
   if (!placed.id) {
     const nb::object reply = self->python.grow(self->object(), nbytes, stream, request.site, flags);
@@ -182,7 +187,7 @@ int init(Allocator* self, PyObject* args, PyObject* keywords) {
   nb::try_cast(nb::handle(heap), self->heap);
   self->arguments = Py_NewRef(args);
   self->keywords = Py_NewRef(keywords);
-#define ARENA_READ(name)                                    \
+#define ARENA_READ(name)                                     \
   self->python.name = PyDict_GetItemString(keywords, #name); \
   if (!self->python.name) self->python.name = Py_None;
   ARENA_CALLBACKS(ARENA_READ)
@@ -234,8 +239,11 @@ Allocator* as_allocator(PyObject* object) {
 }
 
 void bind_allocator(nb::module_& module) {
-  PyType_Slot slots[] = {slot(Py_tp_new, PyType_GenericNew), slot(Py_tp_init, init),
-                         slot(Py_tp_dealloc, dealloc),       {Py_tp_methods, methods}, {}};
+  PyType_Slot slots[] = {slot(Py_tp_new, PyType_GenericNew),
+                         slot(Py_tp_init, init),
+                         slot(Py_tp_dealloc, dealloc),
+                         {Py_tp_methods, methods},
+                         {}};
   allocator_type = add_type(module, "Allocator",
                             {"arena_core._native.Allocator", sizeof(Allocator), 0,
                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots});

@@ -5,7 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "cuda_device.h"
+#include "devices/cuda.h"
 #include "objects.h"
 
 namespace nb = nanobind;
@@ -94,62 +94,71 @@ void bind_blocks(nb::class_<SharedHeap>& heap) {
       .def("pin", &Heap::pin)
       .def("unpin", &Heap::unpin)
       .def("persist", &Heap::persist)
-      .def("record_stream", &Heap::record_stream);
-}
-
-void bind_scopes(nb::class_<SharedHeap>& heap) {
-  heap.def("enter_scope", &Heap::enter_scope)
-      .def("keep", &Heap::keep)
-      .def("mark_step_boundary", &Heap::mark_step_boundary)
-      .def("advance_step", &Heap::advance_step)
-      .def(
-          "exit_scope",
-          [](SharedHeap& self, ScopeId scope, bool failed, SiteId site, bool list_dead) {
-            std::vector<BlockId> dead;
-            self.exit_scope(scope, failed, site, list_dead ? &dead : nullptr);
-            return dead;
-          },
-          Unlocked())
-      .def(
-          "reset",
-          [](SharedHeap& self, SiteId site, bool list_dead) {
-            std::vector<BlockId> dead;
-            self.reset(site, list_dead ? &dead : nullptr);
-            return dead;
-          },
-          Unlocked())
-      .def("begin_capture", &Heap::begin_capture)
-      .def("end_capture", &Heap::end_capture)
-      .def("new_capture", &Heap::new_capture)
-      .def("expect_capture", &Heap::expect_capture, "capture"_a, "stream"_a = 0)
-      .def("release_capture", &Heap::release_capture, Unlocked())
+      .def("record_stream", &Heap::record_stream)
+      .def("info", [](SharedHeap& self, BlockId id) { return describe(self.info(id)); })
+      .def("ever_issued", &Heap::ever_issued)
+      .def("streams_of", &Heap::streams_of)
+      .def("known_streams", &Heap::known_streams)
       .def("capturing", &Heap::capturing)
-      .def("take_skipped", &Heap::take_skipped);
-}
-
-void bind_memory(nb::class_<SharedHeap>& heap) {
-  heap.def("prepare", &Heap::prepare)
-      .def("footprint", &Heap::footprint)
-      .def("free_below", &Heap::free_below)
-      .def("add_range", &Heap::add_range, Unlocked())
-      .def("withdraw", &Heap::withdraw, Unlocked())
-      .def("add_framework_stream", &Heap::add_framework_stream)
-      .def("drain", &Heap::drain, Unlocked())
-      .def("drain_helps", &Heap::drain_helps)
-      .def("drain_due", &Heap::drain_due)
       .def("collect", &Heap::collect)
-      .def("empty_quarantine", &Heap::empty_quarantine)
+      .def("take_device_error", &Heap::take_device_error)
       .def("close", &Heap::close, Unlocked())
       .def("holders", &Heap::holders)
       .def_prop_ro("released_fd", &SharedHeap::released_fd)
       .def_prop_ro("usable", &Heap::usable);
 }
 
-void bind_reports(nb::class_<SharedHeap>& heap) {
-  heap.def("check_all", &Heap::check_all, Unlocked())
-      .def("queued_checks", &Heap::queued_checks)
+void bind(nb::class_<Scopes> scopes) {
+  scopes.def("enter", &Scopes::enter)
+      .def("keep", &Scopes::keep)
+      .def("mark_step_boundary", &Scopes::mark_step_boundary)
+      .def("advance_step", &Scopes::advance_step)
+      .def(
+          "exit",
+          [](Scopes& self, ScopeId scope, bool failed, SiteId site, bool list_dead) {
+            std::vector<BlockId> dead;
+            self.exit(scope, failed, site, list_dead ? &dead : nullptr);
+            return dead;
+          },
+          Unlocked())
+      .def(
+          "reset",
+          [](Scopes& self, SiteId site, bool list_dead) {
+            std::vector<BlockId> dead;
+            self.reset(site, list_dead ? &dead : nullptr);
+            return dead;
+          },
+          Unlocked());
+}
+
+void bind(nb::class_<Captures> captures) {
+  captures.def("begin", &Captures::begin)
+      .def("end", &Captures::end)
+      .def("create", &Captures::create)
+      .def("expect", &Captures::expect, "capture"_a, "stream"_a = 0)
+      .def("release", &Captures::release, Unlocked())
+      .def("take_skipped", &Captures::take_skipped);
+}
+
+void bind(nb::class_<Ranges> ranges) {
+  ranges.def("prepare", &Ranges::prepare)
+      .def("footprint", &Ranges::footprint)
+      .def("free_below", &Ranges::free_below)
+      .def("add", &Ranges::add, Unlocked())
+      .def("withdraw", &Ranges::withdraw, Unlocked())
+      .def("add_framework_stream", &Ranges::add_framework_stream)
+      .def("drain", &Ranges::drain, Unlocked())
+      .def("drain_helps", &Ranges::drain_helps)
+      .def("drain_due", &Ranges::drain_due)
+      .def("empty_quarantine", &Ranges::empty_quarantine)
+      .def("awaited_streams", &Ranges::awaited_streams);
+}
+
+void bind(nb::class_<Checks> checks) {
+  checks.def("verify_all", &Checks::verify_all, Unlocked())
+      .def("queued", &Checks::queued)
       .def("harvest",
-           [](SharedHeap& self, u64 through) {
+           [](Checks& self, u64 through) {
              nb::list found;
              for (const Corruption& each : self.harvest(through)) {
                found.append(record_type("Corruption")(
@@ -157,18 +166,19 @@ void bind_reports(nb::class_<SharedHeap>& heap) {
              }
              return found;
            })
-      .def("leaks",
-           [](SharedHeap& self) {
-             nb::list found;
-             for (const Leak& leak : self.leaks()) {
-               found.append(
-                   record_type("Leak")(leak.site, leak.bytes, leak.steps, leak.bytes_per_step));
-             }
-             return found;
-           })
-      .def("record", &Heap::record)
+      .def("leaks", [](Checks& self) {
+        nb::list found;
+        for (const Leak& leak : self.leaks()) {
+          found.append(record_type("Leak")(leak.site, leak.bytes, leak.steps, leak.bytes_per_step));
+        }
+        return found;
+      });
+}
+
+void bind(nb::class_<Reports> reports) {
+  reports.def("record", &Reports::record)
       .def("take_events",
-           [](SharedHeap& self) {
+           [](Reports& self) {
              nb::list events;
              for (const TraceEvent& event : self.take_events()) {
                events.append(nb::make_tuple(static_cast<int>(event.kind), event.id, event.address,
@@ -176,16 +186,11 @@ void bind_reports(nb::class_<SharedHeap>& heap) {
              }
              return events;
            })
-      .def("info", [](SharedHeap& self, BlockId id) { return describe(self.info(id)); })
-      .def("blocks_at", [](SharedHeap& self, u64 at) { return describe(self.blocks_at(at)); })
-      .def("live_blocks", [](SharedHeap& self) { return describe(self.live_blocks()); })
-      .def("stale_blocks", [](SharedHeap& self) { return describe(self.stale_blocks()); })
-      .def("ever_issued", &Heap::ever_issued)
-      .def("streams_of", &Heap::streams_of)
-      .def("awaited_streams", &Heap::awaited_streams)
-      .def("known_streams", &Heap::known_streams)
+      .def("blocks_at", [](Reports& self, u64 at) { return describe(self.blocks_at(at)); })
+      .def("live_blocks", [](Reports& self) { return describe(self.live_blocks()); })
+      .def("stale_blocks", [](Reports& self) { return describe(self.stale_blocks()); })
       .def("counters",
-           [](SharedHeap& self) {
+           [](Reports& self) {
              const Counters counters = self.counters();
              nb::dict figures;
 #define ARENA_FIGURE(name) figures[#name] = counters.name;
@@ -193,12 +198,9 @@ void bind_reports(nb::class_<SharedHeap>& heap) {
 #undef ARENA_FIGURE
              return figures;
            })
-      .def("reset_peaks", &Heap::reset_peaks)
+      .def("reset_peaks", &Reports::reset_peaks)
       .def("show_counters",
-           [](SharedHeap& self, u64 page) {
-             self.show_counters(reinterpret_cast<Counters*>(page));
-           })
-      .def("take_device_error", &Heap::take_device_error);
+           [](Reports& self, u64 page) { self.show_counters(reinterpret_cast<Counters*>(page)); });
 }
 
 }  // namespace
@@ -220,14 +222,22 @@ void bind_heap(nb::module_& module) {
         return new SharedHeap(std::make_unique<CudaDevice>(resolve, setup), options);
       });
   bind_blocks(heap);
-  bind_scopes(heap);
-  bind_memory(heap);
-  bind_reports(heap);
+  bind(nb::class_<Scopes>(module, "Scopes"));
+  bind(nb::class_<Ranges>(module, "Ranges"));
+  bind(nb::class_<Captures>(module, "Captures"));
+  bind(nb::class_<Checks>(module, "Checks"));
+  bind(nb::class_<Reports>(module, "Reports"));
+  heap.def_ro("scopes", &Heap::scopes)
+      .def_ro("ranges", &Heap::ranges)
+      .def_ro("captures", &Heap::captures)
+      .def_ro("checks", &Heap::checks)
+      .def_ro("reports", &Heap::reports);
 
 #define ARENA_NAME(name) #name,
   const std::vector<std::string> counters{ARENA_COUNTERS(ARENA_NAME)};
   module.attr("COUNTERS") = nb::tuple(nb::cast(counters));
 #undef ARENA_NAME
+  module.attr("CHECKED") = kChecked;
   module.attr("PERSISTENT") = static_cast<int>(kPersistent);
   module.attr("FRAMEWORK") = static_cast<int>(kFramework);
   module.attr("BY_ADDRESS") = static_cast<int>(kByAddress);

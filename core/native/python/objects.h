@@ -16,9 +16,10 @@
 namespace arena {
 
 // Allocator's keyword arguments, which _native.pyi describes.
-#define ARENA_CALLBACKS(X)                                                                \
-  X(free) X(drop) X(add_view) X(drop_view) X(alive) X(dead_error) X(alloc) X(empty) X(dtype) \
-  X(grow) X(collect) X(attend)
+#define ARENA_CALLBACKS(X)                                                                   \
+  X(free)                                                                                    \
+  X(drop) X(add_view) X(drop_view) X(alive) X(dead_error) X(alloc) X(empty) X(dtype) X(grow) \
+      X(collect) X(attend)
 
 struct Callbacks {
 #define ARENA_FIELD(name) nanobind::handle name;
@@ -27,9 +28,9 @@ struct Callbacks {
 };
 
 struct Allocator {
-  PyObject_HEAD
-  SharedHeap* heap;  // null if Python keeps the blocks, and the callbacks answer for them
-  Sites* sites;      // null unless call sites are recorded
+  PyObject_HEAD SharedHeap*
+      heap;      // null if Python keeps the blocks, and the callbacks answer for them
+  Sites* sites;  // null unless call sites are recorded
   Stream stream;
   BlockId forgotten;  // freed and then dropped; the next allocation tells the heap
   Callbacks python;
@@ -50,8 +51,7 @@ struct Allocator {
 };
 
 struct Storage {
-  PyObject_HEAD
-  Allocator* owner;
+  PyObject_HEAD Allocator* owner;
   Storage* root;  // what this is a part of, or null if it owns the block
   BlockId id;
   u64 address, nbytes;

@@ -7,7 +7,7 @@
 #include <cerrno>
 #include <system_error>
 
-#include "heap.h"
+#include "heap/heap.h"
 
 namespace arena {
 

@@ -12,8 +12,7 @@ nb::handle export_array;  // makes the array behind a storage's buffer protocol
 
 // Keeps a storage referenced and its memory mapped, and offers the bytes on the host device.
 struct View {
-  PyObject_HEAD
-  Storage* storage;
+  PyObject_HEAD Storage* storage;
   bool writable;
 };
 
@@ -51,9 +50,9 @@ void drop_view(const Storage* storage) noexcept {
 
 void add_view(Storage* storage) {
   const Allocator* owner = storage->owner;
-  const bool added =
-      owner->heap ? owner->heap->add_view(storage->id, owner->site())
-                  : nb::cast<bool>(owner->python.add_view(storage->id, owner->site()));
+  const bool added = owner->heap
+                         ? owner->heap->add_view(storage->id, owner->site())
+                         : nb::cast<bool>(owner->python.add_view(storage->id, owner->site()));
   if (!added) raise_dead(storage, "a raw view");
 }
 
@@ -62,8 +61,8 @@ bool is_alive(const Storage* self) {
   return nb::cast<bool>(self->owner->python.alive(self->id));
 }
 
-Storage* make(Allocator* owner, Storage* root, BlockId id, u64 address, u64 nbytes,
-              PyObject* shape, PyObject* dtype) {
+Storage* make(Allocator* owner, Storage* root, BlockId id, u64 address, u64 nbytes, PyObject* shape,
+              PyObject* dtype) {
   Storage* self = PyObject_New(Storage, storage_type);
   if (!self) return nullptr;
   Py_INCREF(owner);
@@ -113,8 +112,9 @@ PyObject* free_block(Storage* self, PyObject*) {
 
 nb::object part(nb::handle whole, u64 offset, u64 nbytes, nb::tuple shape, nb::handle dtype) {
   Storage* self = as_storage(whole);
-  Storage* made = make(self->owner, self->root ? self->root : self, self->id, self->address + offset,
-                       nbytes, shape.ptr(), dtype.is_none() ? nullptr : dtype.ptr());
+  Storage* made =
+      make(self->owner, self->root ? self->root : self, self->id, self->address + offset, nbytes,
+           shape.ptr(), dtype.is_none() ? nullptr : dtype.ptr());
   if (!made) throw nb::python_error();
   return nb::steal(object_of(made));
 }
@@ -235,9 +235,12 @@ PyObject* new_storage(Allocator* owner, BlockId id, u64 address, u64 nbytes, PyO
 
 void bind_storage(nb::module_& module) {
   static char doc[] = "A block of an arena, seen with a dtype and a shape.";
-  PyType_Slot slots[] = {slot(Py_tp_dealloc, dealloc), slot(Py_bf_getbuffer, storage_buffer),
-                         {Py_tp_methods, methods},     {Py_tp_getset, properties},
-                         {Py_tp_members, members},     {Py_tp_doc, doc},
+  PyType_Slot slots[] = {slot(Py_tp_dealloc, dealloc),
+                         slot(Py_bf_getbuffer, storage_buffer),
+                         {Py_tp_methods, methods},
+                         {Py_tp_getset, properties},
+                         {Py_tp_members, members},
+                         {Py_tp_doc, doc},
                          {}};
   storage_type = add_type(module, "Storage",
                           {"arena_client.Storage", sizeof(Storage), 0,
@@ -248,8 +251,10 @@ void bind_storage(nb::module_& module) {
       .def("unpack", unpack)
       .def("set_storage_exporter", [](nb::object function) { export_array = function.release(); });
 
-  PyType_Slot view_slots[] = {slot(Py_tp_new, new_view), slot(Py_tp_dealloc, dealloc_view),
-                              slot(Py_bf_getbuffer, view_buffer), {Py_tp_members, view_members},
+  PyType_Slot view_slots[] = {slot(Py_tp_new, new_view),
+                              slot(Py_tp_dealloc, dealloc_view),
+                              slot(Py_bf_getbuffer, view_buffer),
+                              {Py_tp_members, view_members},
                               {}};
   add_type(module, "View",
            {"arena_core._native.View", sizeof(View), 0, Py_TPFLAGS_DEFAULT, view_slots});

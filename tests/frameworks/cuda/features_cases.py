@@ -241,11 +241,10 @@ def autotuning():
 def without_symbols():
     """Stands for a release of PyTorch in which none of the symbols is found."""
     import arena_client as ac
-    from arena_client.frameworks import torch as hook
-    from arena_client.frameworks import torch_symbols
+    from arena_client.frameworks.torch import cuda, symbols
 
-    torch_symbols.open_torch = lambda torch: ctypes.CDLL("libm.so.6")
-    hook.install()
+    symbols.open_torch = lambda torch: ctypes.CDLL("libm.so.6")
+    cuda.install()
     with ac.spawn(0, "256MiB") as arena, arena.use("torch"):
         assert not _convolve() and not _convolve() and holds(data(3), 3)
         with pytest.raises(RuntimeError, match="CUDA out of memory"):

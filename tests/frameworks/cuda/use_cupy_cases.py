@@ -50,7 +50,7 @@ def only_a_reclaiming_step_takes_arrays_and_a_late_free_is_harmless():
         owner = cupy.empty(KIB)
         assert owner.data.ptr == stale.data.ptr
         del stale
-        live = {each.address for each in arena._runtime.heap.live_blocks()}
+        live = {each.address for each in arena._runtime.heap.reports.live_blocks()}
         assert live == {state.data.ptr, owner.data.ptr}
         assert (arena.stats().survivors, arena.stats().stale_frees) == (1, 1)
 

@@ -205,7 +205,7 @@ def a_reclaiming_step_takes_its_own_threads_and_autograds_tensors():
             own, loaded = raw(4 * KIB), loader.submit(raw, 4 * KIB).result()
             weight.sum().backward()
             assert arena.stats().live_blocks == 4
-        live = {each.address for each in arena._runtime.heap.live_blocks()}
+        live = {each.address for each in arena._runtime.heap.reports.live_blocks()}
         assert live == {weight.data_ptr(), loaded.data_ptr()}
         owners = [data(1, KIB) for _ in range(4)]
         del own

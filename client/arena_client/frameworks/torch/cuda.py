@@ -111,7 +111,7 @@ class Delegate:
         """Return the largest workspace that cuDNN's autotuner may try."""
         runtime = self.find_runtime(gpu)
         engine = runtime.engine
-        counters, (free, total) = engine.heap.counters(), engine.device.memory()
+        counters, (free, total) = engine.heap.reports.counters(), engine.device.memory()
         unreserved = (
             min(runtime.session.terms.quota, self._fractions.limit(gpu, total))
             - counters["reserved_bytes"]

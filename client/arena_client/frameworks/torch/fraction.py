@@ -44,7 +44,7 @@ class Fractions:
         if self._get(gpu) >= 1:
             grow()
             return
-        limit, counters = self.limit(gpu, engine.device.memory()[1]), engine.heap.counters
+        limit, counters = self.limit(gpu, engine.device.memory()[1]), engine.heap.reports.counters
         if counters()["reserved_bytes"] + round_up(size, engine.device.granularity) > limit:
             engine.trim(spare_reserved=True)
         before = counters()

@@ -34,7 +34,7 @@ class GraphPools:
     def begin(self, runtime: LeaseRuntime, key: PoolKey, stream: int) -> None:
         self.release_finished()
         with self._lock:
-            pool = self._pools.setdefault(key, _Pool(runtime, runtime.heap.new_capture()))
+            pool = self._pools.setdefault(key, _Pool(runtime, runtime.heap.captures.create()))
             pool.graphs += 1
             pool.captured_on.add(stream)
             if key in self._capturing:  # on another thread
@@ -84,11 +84,11 @@ def _release(pool: _Pool) -> bool:
         if any(map(heap.capturing, pool.captured_on)) or not engine.segments.wait_for_device():
             return False
         # A graph's outputs outlive it, and are used where it was replayed, with no record_stream.
-        for block in heap.live_blocks():
+        for block in heap.reports.live_blocks():
             if block.framework and heap.streams_of(block.id)[0] in pool.captured_on:
                 for stream in pool.used_on:
                     heap.record_stream(block.id, stream)
-        heap.release_capture(pool.capture)
+        heap.captures.release(pool.capture)
     except ArenaError:  # another thread has begun a capture, or freed one of those blocks
         return False
     return True

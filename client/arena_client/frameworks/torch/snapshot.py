@@ -42,7 +42,7 @@ def snapshot(
 
 
 def _segments(gpu: int, runtime: LeaseRuntime, history: History) -> Iterator[dict[str, Any]]:
-    live = runtime.heap.live_blocks()
+    live = runtime.heap.reports.live_blocks()
     blocks = sorted((block.address, block.size) for block in live if block.size)
     frames = history.frames_of(address for address, _ in blocks)
     for begin, end in _runs(runtime):

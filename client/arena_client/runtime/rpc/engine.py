@@ -15,7 +15,7 @@ from arena_core.devices.base import Device
 from arena_core.engine import await_streams, format_holders, top_holders
 from arena_core.errors import ArenaError, CaptureError, OutOfMemoryError
 from arena_core.policy import Policy
-from arena_core.records import BlockInfo, Corruption
+from arena_core.records import BlockInfo, Corruption, Leak
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits
 
@@ -144,7 +144,7 @@ class RemoteEngine:
 
     def _name_sites(self, refusal: OutOfMemoryError) -> None:
         """Replace the holders with call sites, which the broker knows only by number."""
-        refusal.holders = tuple(top_holders(self.heap.live_blocks(), self._name_holder))
+        refusal.holders = tuple(top_holders(self.heap.reports.live_blocks(), self._name_holder))
         refusal.args = (f"{refusal}. By call site: {format_holders(refusal.holders)}",)
 
     def trim(self, enough: int = 0, *, spare_reserved: bool = False) -> int:
@@ -168,6 +168,10 @@ class RemoteEngine:
     def corruptions(self) -> list[Corruption]:
         found, self.heap.corruptions = self.heap.corruptions, []
         return found
+
+    def leaks(self) -> list[Leak]:
+        found = self.heap.call(pb.InspectRequest(), pb.InspectResponse).leaks
+        return [Leak(each.site, each.nbytes, each.steps, each.bytes_per_step) for each in found]
 
     def raise_deferred(self) -> None:
         """The broker's replies have carried its errors already."""

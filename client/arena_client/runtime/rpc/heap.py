@@ -20,7 +20,7 @@ from arena_client.transport.session import Session
 from arena_core._native import COUNTERS, PERSISTENT
 from arena_core.devices.base import Device
 from arena_core.errors import ArenaError, CaptureError
-from arena_core.records import BlockInfo, Corruption, Leak
+from arena_core.records import BlockInfo, Corruption
 from arena_core.sizes import ALIGNMENT, round_up
 from arena_proto import arena_pb2 as pb
 
@@ -37,14 +37,14 @@ class RemoteHeap(BlockRecords):
         # One call at a time, so that replies are applied in the order in which they were made.
         self.turn = threading.RLock()
         self._calling = False
-        self._outbox = Outbox(self.entries)
+        self.outbox = Outbox(self.entries)
         # For each stream, its blocks that are live or viewed: the dead may be many, and referenced.
         self._users: dict[int, set[int]] = {}
-        self._scopes: dict[int, tuple[str, int, bool]] = {}  # name, depth, whether it is a step
-        self._declared_capture = False
+        self.open_scopes: dict[int, tuple[str, int, bool]] = {}  # name, depth, whether it is a step
+        self.declared_capture = False
         # Those of the blocks that died in that capture, when no stream could be waited for.
-        self._undrained: set[int] = set()
-        self._skipped: list[int] = []
+        self.undrained: set[int] = set()
+        self.skipped: list[int] = []
 
     # Calls.
 
@@ -57,11 +57,11 @@ class RemoteHeap(BlockRecords):
                 raise ArenaError("the arena is closed")
             outer, self._calling = self._calling, True
             try:
-                for _ in range(self._outbox.surplus_batches):
+                for _ in range(self.outbox.surplus_batches):
                     surplus = pb.GetStatsRequest()
-                    self._outbox.take(surplus.deferred, self._done)
+                    self.outbox.take(surplus.deferred, self._done)
                     self._session.call(surplus, pb.GetStatsResponse)
-                self._outbox.take(deferred, self._done)
+                self.outbox.take(deferred, self._done)
                 yield
             except (NoAnswerError, KeyboardInterrupt) as error:
                 # The call may have reclaimed blocks, and there is no telling which.
@@ -95,15 +95,15 @@ class RemoteHeap(BlockRecords):
 
     @property
     def _cannot_wait(self) -> bool:
-        return self._declared_capture and self._device.queues_work
+        return self.declared_capture and self.device.queues_work
 
     def _done(self, streams: tuple[int, ...]) -> bool:
         if self._cannot_wait:
-            self._undrained.update(streams)
+            self.undrained.update(streams)
             return True
         try:
-            return not any(map(self._device.capturing, streams)) and all(
-                map(self._device.idle, streams)
+            return not any(map(self.device.capturing, streams)) and all(
+                map(self.device.idle, streams)
             )
         except ArenaError:
             return False
@@ -113,20 +113,20 @@ class RemoteHeap(BlockRecords):
         if self._cannot_wait:
             return
         streams = self.known_streams()
-        if any(map(self._device.capturing, streams)):
+        if any(map(self.device.capturing, streams)):
             raise CaptureError(_UNDECLARED)
-        self._device.synchronize(streams, check=False)
+        self.device.synchronize(streams, check=False)
 
-    def _awaited_streams(self) -> set[int]:
-        waiting = self._outbox.waiting.copy().values()
-        return self._undrained.union(*(entry.streams for entry in waiting))
+    def awaited_streams(self) -> set[int]:
+        waiting = self.outbox.waiting.copy().values()
+        return self.undrained.union(*(entry.streams for entry in waiting))
 
     def known_streams(self) -> list[int]:
         with self._counting:
             for stream, blocks in self._users.copy().items():
                 if not blocks:
                     self._users.pop(stream, None)
-            return list({*self._users} | self._awaited_streams())
+            return list({*self._users} | self.awaited_streams())
 
     def record_stream(self, block: int, stream: int) -> None:
         super().record_stream(block, stream)
@@ -143,14 +143,14 @@ class RemoteHeap(BlockRecords):
             for stream in entry.streams:
                 self._users.get(stream, set()).discard(entry.info.id)
 
-    def _reclaim(self, request: Any, kind: type[Any], fate: str, **more: str | int) -> list[int]:
+    def reclaim(self, request: Any, kind: type[Any], fate: str, **more: str | int) -> list[int]:
         self.drain()
         with self.turn:
             reply = self.call(request, kind, nbytes=self._reserved_bytes())
             for block in reply.effects.dead:
                 if self._cannot_wait and (entry := self.entries.get(block)):
-                    self._undrained.update(entry.streams)
-                self._outbox.waiting.pop(block, None)
+                    self.undrained.update(entry.streams)
+                self.outbox.waiting.pop(block, None)
                 self.end(block, fate, request.site, self.step, **more)
             self.step = getattr(reply, "step", self.step)
         return list(reply.effects.dead)
@@ -164,7 +164,7 @@ class RemoteHeap(BlockRecords):
     def alloc(self, size: int, stream: int, scope: int, site: int, flags: int) -> tuple[int, int]:
         persistent = bool(flags & PERSISTENT)
         request = pb.AllocRequest(sizes=[size], scope_id=scope, persistent=persistent, site=site)
-        if not self._declared_capture and self._device.capturing(stream):
+        if not self.declared_capture and self.device.capturing(stream):
             raise CaptureError(_UNDECLARED)
         with self.turn:
             reply = self.call(request, pb.AllocResponse, nbytes=size, waits=True)
@@ -174,8 +174,8 @@ class RemoteHeap(BlockRecords):
             )
             self.entries[block] = Entry(info, [])
             self.record_stream(block, stream)
-            if self._undrained:  # it may have been given one of those blocks' memory
-                self._device.order([stream], after=self._undrained.copy())
+            if self.undrained:  # it may have been given one of those blocks' memory
+                self.device.order([stream], after=self.undrained.copy())
         return block, address
 
     def free(self, block: int, site: int) -> None:
@@ -200,7 +200,7 @@ class RemoteHeap(BlockRecords):
 
     def _release(self, entry: Entry, site: int, *, dropped: bool) -> tuple[int, ...]:
         """Queue a release, and return the streams that it waits for."""
-        block, outbox = entry.info.id, self._outbox
+        block, outbox = entry.info.id, self.outbox
         if self.alive(block) and not entry.pins:
             outbox.waiting[block] = entry
             self.end(block, "dropped" if dropped else "freed", site, self.step)
@@ -224,7 +224,7 @@ class RemoteHeap(BlockRecords):
 
     def _note_views(self, block: int) -> None:
         if self.usable:
-            self._outbox.views_changed.add(block)
+            self.outbox.views_changed.add(block)
 
     def pin(self, block: int) -> None:
         with self.turn:
@@ -232,109 +232,142 @@ class RemoteHeap(BlockRecords):
             self.entries[block].pins += 1
 
     def unpin(self, block: int, site: int) -> None:
-        self._reclaim(pb.UnpinRequest(block_id=block, site=site), pb.UnpinResponse, "freed")
+        self.reclaim(pb.UnpinRequest(block_id=block, site=site), pb.UnpinResponse, "freed")
         with self.turn:
             self.entries[block].pins -= 1
 
     def persist(self, block: int) -> None:
         self.call(pb.PersistRequest(block_id=block), pb.PersistResponse)
 
-    # Scopes, steps and captures.
-
-    def enter_scope(self, parent: int, name: str, step: bool, reclaim: bool) -> int:
-        request = pb.EnterScopeRequest(parent_id=parent, name=name, step=step)
-        scope: int = self.call(request, pb.EnterScopeResponse).scope_id
-        self._scopes[scope] = name, self._scopes[parent][1] + 1 if parent else 0, step
-        return scope
-
-    def keep(self, scope: int, block: int) -> None:
-        self.live(block)
-        self._outbox.keeps.append((scope, block))
-
-    def exit_scope(self, scope: int, failed: bool, site: int, list_dead: bool) -> list[int]:
-        name, depth, step = self._scopes[scope]
-        request = pb.ExitScopeRequest(scope_id=scope, failed=failed, site=site)
-        fate = "step" if step else "scope"
-        dead = self._reclaim(request, pb.ExitScopeResponse, fate, scope=name, depth=depth)
-        del self._scopes[scope]
-        return dead
-
-    def reset(self, site: int, list_dead: bool) -> list[int]:
-        return self._reclaim(pb.ResetRequest(site=site), pb.ResetResponse, "reset")
-
-    def mark_step_boundary(self) -> None:
-        self.call(pb.MarkStepBoundaryRequest(), pb.MarkStepBoundaryResponse)
-
-    def begin_capture(self) -> int:
-        with contextlib.suppress(CaptureError):  # the framework has begun, and has drained
-            self.drain()
-        with self.turn:
-            capture: int = self.call(pb.BeginCaptureRequest(), pb.BeginCaptureResponse).capture_id
-            self._declared_capture = True
-        return capture
-
-    def end_capture(self) -> None:
-        # The broker is about to poison and reissue what died, and a stream outside the graph may
-        # still be using that.
-        with contextlib.suppress(ArenaError):
-            streams = self._awaited_streams()
-            self._device.synchronize([each for each in streams if not self._device.capturing(each)])
-        with self.turn:
-            reply = self.call(pb.EndCaptureRequest(), pb.EndCaptureResponse)
-            self._declared_capture = False
-            self._undrained.clear()
-        if reply.skipped_fills:
-            self._skipped.append(reply.skipped_fills)
-
-    def release_capture(self, capture: int) -> None:
-        self.drain()
-        self.call(pb.ReleaseCaptureRequest(capture_id=capture), pb.ReleaseCaptureResponse)
-
     def capturing(self, stream: int) -> bool:
-        return self._declared_capture or super().capturing(stream)
+        return self.declared_capture or super().capturing(stream)
 
     def collect(self) -> None:
         """The broker has done that by the time it replies."""
 
+    # The other concerns are made on demand. As members they would form a reference cycle.
+
+    @property
+    def scopes(self) -> RemoteScopes:
+        return RemoteScopes(self)
+
+    @property
+    def captures(self) -> RemoteCaptures:
+        return RemoteCaptures(self)
+
+    @property
+    def reports(self) -> RemoteReports:
+        return RemoteReports(self)
+
+    def _corruption(self, message: pb.Corruption) -> Corruption:
+        found = self.mirror.corruption(message)
+        return found._replace(block=found.block and self.with_views(found.block))
+
+    def with_views(self, block: BlockInfo) -> BlockInfo:
+        """Add what only this side knows."""
+        own = self.info(block.id)
+        return block._replace(viewed=own.viewed, view_site=own.view_site) if own else block
+
+
+class RemoteScopes:
+    def __init__(self, heap: RemoteHeap) -> None:
+        self._heap = heap
+
+    def enter(self, parent: int, name: str, step: bool, reclaim: bool) -> int:
+        request = pb.EnterScopeRequest(parent_id=parent, name=name, step=step)
+        scope: int = self._heap.call(request, pb.EnterScopeResponse).scope_id
+        self._heap.open_scopes[scope] = (
+            name,
+            self._heap.open_scopes[parent][1] + 1 if parent else 0,
+            step,
+        )
+        return scope
+
+    def keep(self, scope: int, block: int) -> None:
+        self._heap.live(block)
+        self._heap.outbox.keeps.append((scope, block))
+
+    def exit(self, scope: int, failed: bool, site: int, list_dead: bool) -> list[int]:
+        name, depth, step = self._heap.open_scopes[scope]
+        request = pb.ExitScopeRequest(scope_id=scope, failed=failed, site=site)
+        fate = "step" if step else "scope"
+        dead = self._heap.reclaim(request, pb.ExitScopeResponse, fate, scope=name, depth=depth)
+        del self._heap.open_scopes[scope]
+        return dead
+
+    def reset(self, site: int, list_dead: bool) -> list[int]:
+        return self._heap.reclaim(pb.ResetRequest(site=site), pb.ResetResponse, "reset")
+
+    def mark_step_boundary(self) -> None:
+        self._heap.call(pb.MarkStepBoundaryRequest(), pb.MarkStepBoundaryResponse)
+
+
+class RemoteCaptures:
+    def __init__(self, heap: RemoteHeap) -> None:
+        self._heap = heap
+
+    def begin(self) -> int:
+        with contextlib.suppress(CaptureError):  # the framework has begun, and has drained
+            self._heap.drain()
+        with self._heap.turn:
+            capture: int = self._heap.call(
+                pb.BeginCaptureRequest(), pb.BeginCaptureResponse
+            ).capture_id
+            self._heap.declared_capture = True
+        return capture
+
+    def end(self) -> None:
+        # The broker is about to poison and reissue what died, and a stream outside the graph may
+        # still be using that.
+        with contextlib.suppress(ArenaError):
+            streams = self._heap.awaited_streams()
+            self._heap.device.synchronize(
+                [each for each in streams if not self._heap.device.capturing(each)]
+            )
+        with self._heap.turn:
+            reply = self._heap.call(pb.EndCaptureRequest(), pb.EndCaptureResponse)
+            self._heap.declared_capture = False
+            self._heap.undrained.clear()
+        if reply.skipped_fills:
+            self._heap.skipped.append(reply.skipped_fills)
+
+    def release(self, capture: int) -> None:
+        self._heap.drain()
+        self._heap.call(pb.ReleaseCaptureRequest(capture_id=capture), pb.ReleaseCaptureResponse)
+
     def take_skipped(self) -> list[int]:
-        skipped, self._skipped = self._skipped, []
+        skipped, self._heap.skipped = self._heap.skipped, []
         return skipped
 
-    # Questions.
 
-    def leaks(self) -> list[Leak]:
-        found = self.call(pb.InspectRequest(), pb.InspectResponse).leaks
-        return [Leak(each.site, each.nbytes, each.steps, each.bytes_per_step) for each in found]
+class RemoteReports:
+    def __init__(self, heap: RemoteHeap) -> None:
+        self._heap = heap
 
     def blocks_at(self, address: int) -> list[BlockInfo]:
-        with self.turn:
-            return self._blocks(pb.InspectRequest(address=self.mirror.remote(address)))
+        with self._heap.turn:
+            return self._blocks(pb.InspectRequest(address=self._heap.mirror.remote(address)))
 
     def live_blocks(self) -> list[BlockInfo]:
         return self._blocks(pb.InspectRequest(live_blocks=True))
 
     def _blocks(self, request: pb.InspectRequest) -> list[BlockInfo]:
-        with self.turn:
-            found = self.call(request, pb.InspectResponse).blocks
-            return [self._with_views(self.mirror.block(each)) for each in found]
+        with self._heap.turn:
+            found = self._heap.call(request, pb.InspectResponse).blocks
+            return [self._heap.with_views(self._heap.mirror.block(each)) for each in found]
 
-    def _corruption(self, message: pb.Corruption) -> Corruption:
-        found = self.mirror.corruption(message)
-        return found._replace(block=found.block and self._with_views(found.block))
-
-    def _with_views(self, block: BlockInfo) -> BlockInfo:
-        """Add what only this side knows."""
-        own = self.info(block.id)
-        return block._replace(viewed=own.viewed, view_site=own.view_site) if own else block
+    def stale_blocks(self) -> list[BlockInfo]:
+        entries = self._heap.entries.copy().values()
+        return [each.describe() for each in entries if each.views and each.info.fate != "live"]
 
     def counters(self) -> dict[str, int]:
-        with self.turn:
-            stats = self.call(pb.GetStatsRequest(), pb.GetStatsResponse).stats
-            waiting = self._outbox.waiting.copy().values()
+        with self._heap.turn:
+            stats = self._heap.call(pb.GetStatsRequest(), pb.GetStatsResponse).stats
+            waiting = self._heap.outbox.waiting.copy().values()
         counters = {name: int(getattr(stats, name)) for name in COUNTERS}
         counters["live_bytes"] -= sum(round_up(each.info.size, ALIGNMENT) for each in waiting)
         counters["live_blocks"] -= len(waiting)
         return counters
 
     def reset_peaks(self) -> None:
-        self.call(pb.InspectRequest(reset_peaks=True), pb.InspectResponse)
+        self._heap.call(pb.InspectRequest(reset_peaks=True), pb.InspectResponse)

@@ -29,11 +29,11 @@ class RpcRuntime(Runtime):
         return cls(_RpcListener(Resources(session, engine, alarm)), log)
 
     def counters(self) -> dict[str, int]:
-        return self.heap.counters() if self.life.open else self._final_counters.copy()
+        return self.heap.reports.counters() if self.life.open else self._final_counters.copy()
 
     def final_check(self) -> None:
         super().final_check()
-        counters = self.heap.counters().items()
+        counters = self.heap.reports.counters().items()
         self._final_counters |= {k: n for k, n in counters if k.startswith(_COUNTERS_THAT_LAST)}
 
 

@@ -20,7 +20,7 @@ _OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE = 2, 3, 100
 _CAPTURE_ERRORS = range(900, 909)
 _STICKY_ERRORS = {214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911}
 _FORKED = "CUDA cannot be used in a forked child; start it with spawn instead"
-_NATIVE_ABI = 12000  # the signatures in core/native/cuda_device.h
+_NATIVE_ABI = 12000  # the signatures in core/native/devices/cuda.h
 
 
 class Driver:

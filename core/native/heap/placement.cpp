@@ -1,4 +1,4 @@
-#include "placement.h"
+#include "heap/placement.h"
 
 #include <algorithm>
 
@@ -17,12 +17,6 @@ NodeId take_edge(std::map<u64, NodeId>& edges, u64 unit) {
 }
 
 }  // namespace
-
-inline u32 Placement::bin_of(u64 units) {
-  if (units < kClasses) return static_cast<u32>(units);
-  const u32 shift = top_bit(units) - kClassBits;
-  return shift * kClasses + static_cast<u32>(units >> shift);
-}
 
 inline u32 Placement::first_bin_from(const Bins& bins, u32 bin) {
   u32 level = bin / kClasses;
@@ -174,17 +168,6 @@ void Placement::give_back(NodeId id, LaneId lane) {
   if (!joins(above)) return file(id);
   absorb_below(above);
   resized(above);
-}
-
-void Placement::prefetch(NodeId first, NodeId second, NodeId third) const {
-  const auto fetch = [&](NodeId id) { arena::prefetch(&nodes_[id]); };
-  fetch(first);
-  for (const NodeId id : {nodes_[second].below, nodes_[second].above}) fetch(id);
-  for (const NodeId id : {nodes_[third].below, nodes_[third].above}) {
-    const bool filed = nodes_[id].state == kFree;
-    fetch(filed * nodes_[id].previous);
-    fetch(filed * nodes_[id].next);
-  }
 }
 
 void Placement::move_lane(LaneId from, LaneId to) {

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <map>
 
-#include "device.h"
+#include "devices/device.h"
 
 namespace arena {
 

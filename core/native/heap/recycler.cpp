@@ -1,26 +1,9 @@
-#include "recycler.h"
+#include "heap/recycler.h"
 
 #include <algorithm>
 #include <utility>
 
 namespace arena {
-
-// A merge reads the node, then its neighbours, then their neighbours in their bins. Among very
-// many blocks those are three cache misses in a row. So there a small block waits for three more
-// frees, each of which fetches one of those levels for it in the background.
-void Recycler::stage(Block& block) {
-  const Staged ripe = staged_[2];
-  staged_ = {{{std::exchange(block.node, kNone), block.lane}, staged_[0], staged_[1]}};
-  pool_.prefetch(staged_[0].node, staged_[1].node, staged_[2].node);
-  if (ripe.node) pool_.give_back(ripe.node, ripe.lane);
-}
-
-void Recycler::merge_staged() {
-  if (parked_) pool_.give_back(std::exchange(parked_, kNone), kPrivateLane);
-  for (const Staged staged : std::exchange(staged_, {})) {
-    if (staged.node) pool_.give_back(staged.node, staged.lane);
-  }
-}
 
 void Recycler::retire_in_order(Slot slot) {
   Waiting waiting{slot, false, false, {}};
@@ -46,7 +29,6 @@ void Recycler::retire_remnant(Slot slot) {
 }
 
 void Recycler::collect(bool force) {
-  merge_staged();
   const auto done = [&](Waiting& waiting) {
     if (!advance(waiting, force && !(blocks_[waiting.slot].flags & kStreamOwned))) return false;
     blocks_.unreference(waiting.slot);

@@ -33,11 +33,6 @@ struct HugePageAllocator {
   bool operator!=(const HugePageAllocator&) const { return false; }
 };
 
-inline void prefetch(const void* record) {
-  __builtin_prefetch(record, 1);
-  asm volatile("");  // or GCC takes a function that only prefetches to do nothing, and drops it
-}
-
 template <class T>
 using Table = std::vector<T, HugePageAllocator<T>>;
 

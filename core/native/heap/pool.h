@@ -19,18 +19,15 @@
 #include <map>
 #include <vector>
 
-#include "counters.h"
-#include "device.h"
-#include "framework_streams.h"
-#include "placement.h"
+#include "heap/counters.h"
+#include "devices/device.h"
+#include "heap/framework_streams.h"
+#include "heap/placement.h"
 
 namespace arena {
 
-// Private memory is the NumPy hook's: ordinary pages that a fork copies.
+// Private memory is for NumPy's arrays and CPU tensors: ordinary pages that a fork copies.
 enum class Space : u8 { kShared, kPrivate };
-
-// The lane of private memory outside a capture.
-constexpr LaneId kPrivateLane = static_cast<LaneId>(Space::kPrivate);
 
 class Pool {
  public:
@@ -56,9 +53,6 @@ class Pool {
   // Moves all other lanes' memory into this one, where it can merge.
   void gather(LaneId lane);
   void give_back(NodeId node, LaneId lane);
-  void prefetch(NodeId first, NodeId second, NodeId third) const {
-    placement_.prefetch(first, second, third);
-  }
   NodeId split(NodeId node, u64 bytes, LaneId lane);
   void poison(Span span, LaneId lane);
 
@@ -102,6 +96,7 @@ class Pool {
   u64 free_below(u64 end, LaneId lane) const { return placement_.free_below(end, lane); }
   NodeId find(u64 bytes, LaneId lane) const { return placement_.find(bytes, lane, true); }
   std::vector<Stream> streams() const;
+  const Placement& placement() const { return placement_; }
 
   // Calls visit(span, stream) for all poisoned free memory, to queue work on it.
   template <class Visit>

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "table.h"
+#include "heap/table.h"
 #include "types.h"
 
 namespace arena {
@@ -81,6 +81,7 @@ class BlockTable {
   explicit BlockTable(u32 seed)
       : blocks_(1), links_(1), details_(1), lists_(kFirstScopeList), seed_(seed) {}
 
+  size_t size() const { return blocks_.size(); }
   Block& operator[](Slot slot) { return blocks_[slot]; }
   const Detail& detail(Slot slot) const {
     return details_[blocks_[slot].flags & kDetailed ? slot : kNone];
@@ -119,15 +120,6 @@ class BlockTable {
     const bool found =
         slot < blocks_.size() && blocks_[slot].generation == id >> 32 && blocks_[slot].references;
     return found ? slot : kNone;
-  }
-
-  // Like find, for a block that is about to leave its list.
-  Slot find_to_end(BlockId id) const {
-    if (const Slot slot = static_cast<Slot>(id); slot < links_.size()) {
-      prefetch(&links_[links_[slot].previous]);
-      prefetch(&links_[links_[slot].next]);
-    }
-    return find(id);
   }
 
   bool ever_issued(BlockId id) const {

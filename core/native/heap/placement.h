@@ -15,7 +15,7 @@
 #include <map>
 #include <vector>
 
-#include "table.h"
+#include "heap/table.h"
 #include "types.h"
 
 namespace arena {
@@ -36,9 +36,6 @@ class Placement {
   // Cuts `bytes` out of a node that find returned.
   NodeId take(NodeId found, u64 bytes);
   void give_back(NodeId taken, LaneId lane);
-  // Starts to load what give_back will read: one level of it for `first`, two for `second` and
-  // all three for `third`. Any may be kNone.
-  void prefetch(NodeId first, NodeId second, NodeId third) const;
   // Cuts a taken node after `bytes`, and returns the second part.
   NodeId split(NodeId taken, u64 bytes) { return cut(taken, bytes / kAlignment); }
   void move_lane(LaneId from, LaneId to);
@@ -51,6 +48,8 @@ class Placement {
   u64 largest(LaneId lane) const;
   // The lane's free bytes just below `end`, where a mergeable range ends.
   u64 free_below(u64 end, LaneId lane) const;
+  // Aborts unless the invariants below hold, and returns the bytes in all nodes.
+  u64 assert_invariants() const;
 
  private:
   static constexpr u32 kClassBits = 5, kClasses = 1 << kClassBits, kLevels = 40;
@@ -60,7 +59,10 @@ class Placement {
   // Every range begins and ends with an empty edge node, so neighbours always exist.
   enum State : u8 { kTaken, kFree, kEdge };
 
-  // It ends where the node above it starts.
+  // A node ends where the one above it starts. Between calls:
+  //   above.below and below.above are the node itself, and start < above.start
+  //   a free node is in exactly one bin, the one for its lane, its size and whether it is a tail
+  //   two free neighbours have different lanes
   struct alignas(32) Node {
     u64 start;              // in units of kAlignment
     NodeId below, above;    // by address
@@ -78,7 +80,11 @@ class Placement {
   };
 
   u64 units_of(NodeId id) const { return nodes_[nodes_[id].above].start - nodes_[id].start; }
-  static u32 bin_of(u64 units);
+  static u32 bin_of(u64 units) {
+    if (units < kClasses) return static_cast<u32>(units);
+    const u32 shift = 63 - static_cast<u32>(__builtin_clzll(units)) - kClassBits;
+    return shift * kClasses + static_cast<u32>(units >> shift);
+  }
   static u32 first_bin_from(const Bins& bins, u32 bin);
   NodeId find_in(const Bins& bins, u64 units, u32 tries) const;
   void file(NodeId id);

@@ -11,9 +11,9 @@
 #include <map>
 #include <vector>
 
-#include "blocks.h"
-#include "counters.h"
-#include "device.h"
+#include "heap/block_table.h"
+#include "heap/counters.h"
+#include "devices/device.h"
 
 namespace arena {
 

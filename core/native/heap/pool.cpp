@@ -1,4 +1,4 @@
-#include "pool.h"
+#include "heap/pool.h"
 
 #include <algorithm>
 #include <limits>

@@ -6,7 +6,7 @@
 #include <map>
 #include <vector>
 
-#include "device.h"
+#include "devices/device.h"
 #include "span_batch.h"
 
 namespace arena {

@@ -1,4 +1,4 @@
-#include "sanitizer.h"
+#include "heap/sanitizer.h"
 
 #include <algorithm>
 #include <utility>

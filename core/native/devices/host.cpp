@@ -1,4 +1,4 @@
-#include "host_device.h"
+#include "devices/host.h"
 
 #include <algorithm>
 #include <cstring>

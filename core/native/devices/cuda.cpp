@@ -1,4 +1,4 @@
-#include "cuda_device.h"
+#include "devices/cuda.h"
 
 #include <algorithm>
 #include <utility>

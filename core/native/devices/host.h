@@ -4,7 +4,7 @@
 #include <array>
 #include <atomic>
 
-#include "device.h"
+#include "devices/device.h"
 
 namespace arena {
 

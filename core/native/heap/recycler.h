@@ -10,15 +10,14 @@
 // poisoned once they are idle, once its own stream needs it, or after a drain.
 #pragma once
 
-#include <array>
 #include <map>
 #include <utility>
 #include <vector>
 
-#include "blocks.h"
-#include "host_device.h"
-#include "pool.h"
-#include "sanitizer.h"
+#include "heap/block_table.h"
+#include "devices/host.h"
+#include "heap/pool.h"
+#include "heap/sanitizer.h"
 
 namespace arena {
 
@@ -37,18 +36,7 @@ class Recycler {
     if (!plain || !(device_.queues_work || HostStream::idle(block.stream))) {
       return retire_in_order(slot);
     }
-    if (block.lane == kPrivateLane) return park(block);
-    worth_staging(block) ? stage(block) : give_back(slot);
-  }
-
-  // NumPy's temporaries come and go in the same size, so the last private block to be freed stays
-  // whole until the next request. This returns it if that fits it exactly, and else merges it.
-  NodeId unpark(u64 bytes, LaneId lane) {
-    if (!parked_ || lane != kPrivateLane) return kNone;
-    const NodeId node = std::exchange(parked_, kNone);
-    if (pool_.span(node).size() == bytes) return node;
-    pool_.give_back(node, lane);
-    return kNone;
+    give_back(slot);
   }
 
   // Frees the start of a block that was reclaimed before its framework freed it.
@@ -64,8 +52,6 @@ class Recycler {
   // The two halves of a drain, before and after the wait for the device.
   std::vector<Slot> begin_drain();
   void finish_drain(const std::vector<Slot>& slots);
-  // Merges the few freed blocks that were held back for speed. collect does so too.
-  void merge_staged();
   // The streams that waiting blocks wait for.
   std::vector<Stream> awaited() const;
 
@@ -74,9 +60,6 @@ class Recycler {
   void check_quarantine(SiteId site);
 
  private:
-  static constexpr u64 kCrowd = 16384;  // live blocks, at which the tables outgrow a core's cache
-  static constexpr u64 kSliver = 4096;  // a staged block is under this fraction of the live bytes
-
   // An arena grows by about this much for a stream before it poisons a block that may still be
   // read. That spares a program that allocates first and only then waits for the reader.
   static constexpr u64 kMaxPostponedBytes = 64 << 20;
@@ -84,11 +67,6 @@ class Recycler {
   struct Postponed {
     std::vector<Slot> slots;
     u64 bytes = 0;
-  };
-
-  struct Staged {
-    NodeId node = kNone;
-    LaneId lane = 0;
   };
 
   struct Waiting {
@@ -104,17 +82,6 @@ class Recycler {
     block.node = kNone;
   }
 
-  void park(Block& block) {
-    if (parked_) pool_.give_back(parked_, kPrivateLane);
-    parked_ = std::exchange(block.node, kNone);
-  }
-
-  // A scope or a reset takes blocks in the order of their birth, which the caches follow well.
-  bool worth_staging(const Block& block) const {
-    return counters_->live_blocks >= kCrowd && block.size <= counters_->live_bytes / kSliver &&
-           (block.fate == Fate::kFreed || block.fate == Fate::kDropped);
-  }
-  void stage(Block& block);
   void retire_in_order(Slot slot);
   bool advance(Waiting& waiting, bool force);
   CaptureId frozen(const Waiting& waiting);
@@ -133,8 +100,6 @@ class Recycler {
   const u64 quarantine_bytes_;
   std::vector<Waiting> waiting_;
   std::map<Stream, Postponed> postponed_;
-  std::array<Staged, 3> staged_;  // newest first
-  NodeId parked_ = kNone;
 };
 
 }  // namespace arena

@@ -1,0 +1,110 @@
+#include "heap/ranges.h"
+
+#include <algorithm>
+
+namespace arena {
+namespace {
+
+bool overlaps_any(Span span, const std::vector<Span>& others) {
+  return std::any_of(others.begin(), others.end(),
+                     [&](Span other) { return other.begin < span.end && span.begin < other.end; });
+}
+
+}  // namespace
+
+std::optional<Span> Ranges::prepare(u64 size, Stream stream, Space space) {
+  const HeapLock lock(heap_);
+  if (!heap_.usable()) return std::nullopt;
+  const LaneId lane = heap_.pool.lane_for(stream, space);
+  heap_.recycler.collect(true);
+  heap_.pool.gather(lane);
+  const NodeId node = heap_.pool.find(heap_.footprint(size), lane);
+  return node ? std::optional(heap_.pool.span(node)) : std::nullopt;
+}
+
+u64 Ranges::free_below(u64 end, Stream stream, Space space) {
+  const HeapLock lock(heap_);
+  return heap_.pool.free_below(end, heap_.pool.lane_for(stream, space));
+}
+
+void Ranges::add(Span span, Stream stream, Space space, bool merge) {
+  const HeapLock lock(heap_);
+  heap_.pool.add(span, heap_.pool.lane_for(stream, space), merge);
+  heap_.counters->largest_free_bytes = heap_.pool.largest_free();
+  heap_.trace(TraceEvent::kGrow, 0, span, 0);
+}
+
+std::vector<Span> Ranges::withdraw(const std::vector<Span>& spans, Space space, u64 enough) {
+  std::vector<Span> taken;
+  Fence fence;
+  {
+    const HeapLock lock(heap_);
+    if (!heap_.usable() || !heap_.pool.may_unmap()) return taken;
+    const LaneId lane = heap_.pool.lane_for(heap_.own_stream, space);
+    heap_.recycler.collect(true);
+    heap_.pool.gather(lane);
+    const std::vector<Span> held = heap_.held_spans();
+    u64 bytes = 0;
+    for (const Span span : spans) {
+      if (bytes >= enough || overlaps_any(span, held) || !heap_.pool.remove(span, lane)) continue;
+      if (heap_.sanitizer) {
+        heap_.sanitizer->check_free(span, heap_.own_stream, 0);
+        heap_.sanitizer->forget(span);
+      }
+      heap_.trace(TraceEvent::kShrink, 0, span, 0);
+      taken.push_back(span);
+      bytes += span.size();
+    }
+    heap_.counters->largest_free_bytes = heap_.pool.largest_free();
+    if (taken.empty() || !heap_.device->queues_work) return taken;
+    fence = heap_.device->mark(heap_.own_stream);
+  }
+  heap_.device->await(fence);
+  const HeapLock lock(heap_);
+  heap_.device->release(fence);
+  return taken;
+}
+
+bool Ranges::add_framework_stream(Stream stream, bool lasting) {
+  const HeapLock lock(heap_);
+  return heap_.pool.frameworks().add(stream, lasting);
+}
+
+void Ranges::drain() {
+  std::vector<Slot> postponed;
+  LaneId aside;
+  {
+    const HeapLock lock(heap_);
+    if (!heap_.usable() || !heap_.pool.may_unmap()) return;
+    if (!heap_.pool.withholds(0) && !heap_.recycler.withholds()) return;
+    postponed = heap_.recycler.begin_drain();
+    aside = heap_.pool.set_aside();
+  }
+  heap_.device->await_all();
+  const HeapLock lock(heap_);
+  if (!heap_.usable()) return;
+  heap_.pool.share(aside);
+  heap_.recycler.finish_drain(postponed);
+}
+
+bool Ranges::drain_helps(Stream stream) {
+  const HeapLock lock(heap_);
+  return heap_.pool.withholds(stream) || heap_.recycler.withholds();
+}
+
+bool Ranges::drain_due() {
+  const HeapLock lock(heap_);
+  return heap_.recycler.awaits_drain() || heap_.pool.crowded();
+}
+
+void Ranges::empty_quarantine() {
+  const HeapLock lock(heap_);
+  if (heap_.usable()) heap_.recycler.shrink_quarantine(0);
+}
+
+std::vector<Stream> Ranges::awaited_streams() {
+  const HeapLock lock(heap_);
+  return heap_.recycler.awaited();
+}
+
+}  // namespace arena

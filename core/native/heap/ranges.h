@@ -1,0 +1,34 @@
+// The memory that a heap is given, and gives back.
+#pragma once
+
+#include "heap/state.h"
+
+namespace arena {
+
+class Ranges {
+ public:
+  explicit Ranges(HeapState& heap) : heap_(heap) {}
+
+  // Does all that it can to make room, and returns free memory that a block of `size` fits.
+  std::optional<Span> prepare(u64 size, Stream stream, Space space);
+  u64 footprint(u64 size) const { return heap_.footprint(size); }
+  u64 free_below(u64 end, Stream stream, Space space);
+  void add(Span span, Stream stream, Space space, bool merge);
+  // Takes out those of `spans` that are idle, up to `enough` bytes, once no stream uses them.
+  std::vector<Span> withdraw(const std::vector<Span>& spans, Space space, u64 enough);
+  // A framework's allocation on a CUDA stream fails until this call has named the stream. It is
+  // `lasting` if it cannot be destroyed. False if it was known already.
+  bool add_framework_stream(Stream stream, bool lasting);
+  // Waits for the device, and lets any stream have what frameworks had freed. Does nothing during
+  // a capture, and no capture may begin meanwhile.
+  void drain();
+  bool drain_helps(Stream stream);  // whether that would give this stream more memory
+  bool drain_due();                 // whether to do it before the arena grows
+  void empty_quarantine();
+  std::vector<Stream> awaited_streams();  // that dead blocks are waiting for
+
+ private:
+  HeapState& heap_;
+};
+
+}  // namespace arena

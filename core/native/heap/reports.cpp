@@ -1,0 +1,66 @@
+#include "heap/reports.h"
+
+#include <utility>
+
+namespace arena {
+
+void Reports::record(bool on) {
+  const HeapLock lock(heap_);
+  heap_.recording = on;
+}
+
+std::vector<TraceEvent> Reports::take_events() {
+  const HeapLock lock(heap_);
+  return std::exchange(heap_.events, {});
+}
+
+std::vector<BlockInfo> Reports::blocks_at(u64 address) {
+  const HeapLock lock(heap_);
+  std::vector<BlockInfo> found;
+  heap_.blocks.for_each([&](Slot slot) {
+    if (address - heap_.blocks[slot].address < heap_.blocks[slot].size)
+      found.push_back(heap_.describe(slot));
+  });
+  const BlockInfo* last = heap_.sanitizer ? heap_.sanitizer->last_tenant(address) : nullptr;
+  if (last && !heap_.blocks.find(last->id)) found.push_back(*last);
+  return found;
+}
+
+std::vector<BlockInfo> Reports::live_blocks() {
+  const HeapLock lock(heap_);
+  std::vector<BlockInfo> found;
+  heap_.blocks.for_each([&](Slot slot) {
+    if (heap_.blocks[slot].fate == Fate::kLive) found.push_back(heap_.describe(slot));
+  });
+  return found;
+}
+
+std::vector<BlockInfo> Reports::stale_blocks() {
+  const HeapLock lock(heap_);
+  std::vector<BlockInfo> found;
+  heap_.blocks.for_each([&](Slot slot) {
+    const Block& block = heap_.blocks[slot];
+    const bool held = block.flags & kFramework || heap_.blocks.detail(slot).views;
+    if (held && block.fate != Fate::kLive) found.push_back(heap_.describe(slot));
+  });
+  return found;
+}
+
+Counters Reports::counters() {
+  const HeapLock lock(heap_);
+  if (heap_.usable()) heap_.refresh_counters();
+  return *heap_.counters;
+}
+
+void Reports::reset_peaks() {
+  const HeapLock lock(heap_);
+  heap_.counters->peak_live_bytes = heap_.counters->live_bytes;
+  heap_.counters->peak_reserved_bytes = heap_.counters->reserved_bytes;
+}
+
+void Reports::show_counters(Counters* page) {
+  const HeapLock lock(heap_);
+  heap_.counters.move_to(heap_.usable() ? page : nullptr);
+}
+
+}  // namespace arena

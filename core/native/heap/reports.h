@@ -1,0 +1,25 @@
+// What a heap can tell about itself as a whole.
+#pragma once
+
+#include "heap/state.h"
+
+namespace arena {
+
+class Reports {
+ public:
+  explicit Reports(HeapState& heap) : heap_(heap) {}
+
+  std::vector<BlockInfo> blocks_at(u64 address);
+  std::vector<BlockInfo> live_blocks();
+  std::vector<BlockInfo> stale_blocks();  // dead, yet still held by a raw view or a framework
+  Counters counters();
+  void reset_peaks();
+  void show_counters(Counters* page);  // keeps them in that page from now on
+  void record(bool on);
+  std::vector<TraceEvent> take_events();
+
+ private:
+  HeapState& heap_;
+};
+
+}  // namespace arena
