@@ -17,6 +17,8 @@ from arena_client.frameworks.captures import after_capture, before_capture
 from arena_client.memory.handles import handle_of
 from arena_client.runtime.lease import LeaseRuntime
 from arena_core._native import FRAMEWORK, MAX_BLOCK_BYTES
+from arena_core.devices.cuda import peers
+from arena_core.devices.cuda.driver import Driver
 from arena_core.errors import ArenaError, OutOfMemoryError
 
 _log = logging.getLogger("arena")
@@ -34,6 +36,8 @@ class _Allocator:
     def runtime_for(self, gpu: int) -> LeaseRuntime | None:
         runtime = self._runtimes.get(gpu)
         if gpu not in self._runtimes or (runtime and not runtime.heap.usable):
+            if served := [other for other, its in self._runtimes.items() if its and other != gpu]:
+                peers.require_peers(Driver(), gpu, served)
             try:
                 runtime = self._find(gpu)
                 runtime.require_open()

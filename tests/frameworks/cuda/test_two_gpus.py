@@ -21,3 +21,7 @@ def test_a_gpu_that_is_not_in_use_is_left_alone(run_case):
 
 def test_a_peer_reaches_cupys_arrays(run_case):
     run_case("two_gpus_cupy_cases:copies", devices=2, seed=0)
+
+
+def test_cupy_is_refused_a_second_gpu_without_peer_access(run_case):
+    run_case("two_gpus_cupy_cases:no_peer_access", devices=2, disable="peer")

@@ -2,6 +2,7 @@
 
 import cupy
 import numpy
+import pytest
 
 
 def _on(gpu, value, size):
@@ -19,3 +20,10 @@ def copies():
                 here.data.memset(5, size)  # as a kernel on the other GPU would write
                 cupy.cuda.Device().synchronize()
             assert (here.get() == 5).all()
+
+
+def no_peer_access():
+    here = _on(0, 3, 1024)
+    with pytest.raises(Exception, match="no peer access"):
+        _on(1, 0, 1024)
+    assert (here.get() == 3).all()

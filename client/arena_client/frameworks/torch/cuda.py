@@ -167,8 +167,8 @@ def install() -> Delegate:
         raise ArenaError(f"PyTorch cannot be imported: {error}") from error
     if not torch.backends.cuda.is_built() or torch.version.hip:
         raise ArenaError(
-            f"PyTorch {torch.__version__} was built without CUDA, and only its CUDA allocator can "
-            "be replaced; storage.torch() makes a CPU tensor in a host arena"
+            f"PyTorch {torch.__version__} was built without CUDA; its CPU tensors can go to an "
+            "arena with device='host'"
         )
     too_late = "PyTorch has started CUDA already; its allocator can be replaced only before that"
     if torch.cuda.is_initialized():

@@ -80,6 +80,16 @@ def require_access(peer: int, owner: int) -> None:
                     raise DeviceError(_no_access(peer, owner, error))
 
 
+def require_peers(driver: Driver, gpu: int, others: Iterable[int]) -> None:
+    """Refuse a GPU that cannot reach the others, for a framework that has no peer copy."""
+    for other in set(others) - {gpu}:
+        if not driver("cuDeviceCanAccessPeer", *(driver("cuDeviceGet", n) for n in (gpu, other))):
+            raise DeviceError(
+                f"CuPy cannot use cuda:{gpu} beside cuda:{other} in one process: they have no peer "
+                "access, so it could not copy arena memory between them; use a process for each GPU"
+            )
+
+
 def _no_access(peer: int, owner: int, error: ArenaError) -> str:
     return f"cuda:{peer} cannot be given access to the arena on cuda:{owner}: {error}"
 
