@@ -45,7 +45,7 @@ test-operators: $(VENV)/.test
 	$(BIN)/python -m tests.frameworks.cpu.operator_suite
 
 test-numpy: $(VENV)/.test
-	$(BIN)/python -m tests.hooks.numpy_suite
+	$(BIN)/python -m tests.frameworks.numpy.numpy_suite
 
 test-install: $(VENV)/.lint
 	scripts/check_resolution.sh $(BIN)/uv
@@ -55,7 +55,7 @@ test-deploy: $(VENV)/.test
 	tests/deploy/run.sh $(BIN)/python
 
 soak: $(VENV)/.test
-	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.faults.soak
 
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -18,6 +18,6 @@ for origin in "$(echo dist/*.whl)[demo]" "git+file://$root"; do
   echo "== $origin"
   venv/bin/pip install --quiet "$origin"
   venv/bin/arena-broker demo --device host
-  venv/bin/arena-broker report "$root/tests/traces/version1.csv" -o report.html # needs its template
+  venv/bin/arena-broker report "$root/tests/unit/client/tracing/version1.csv" -o report.html # needs its template
   venv/bin/pip uninstall --quiet --yes arena-broker
 done

@@ -20,4 +20,4 @@ export LD_PRELOAD PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=
 native=$("$venv/bin/python" -c 'from arena_core import _native; print(_native.__file__)')
 grep -q __asan_report "$native"
 "$venv/bin/python" -m pytest -q --capture=sys --timeout=600 -k 'not cuda and not rpc' \
-  tests/core tests/contract
+  tests/unit/core tests/contract

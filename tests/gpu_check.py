@@ -24,7 +24,7 @@ import pytest
 
 from arena_core.devices import open_device
 from arena_core.errors import DeviceError
-from tests.contract.rig import spread_streams
+from tests.support.rig import spread_streams
 
 TESTS = Path(__file__).parent
 FRAMEWORKS = TESTS / "frameworks" / "cuda"

@@ -1,7 +1,7 @@
 import pytest
 
 from arena_core.devices import open_device
-from tests.contract.rig import rig_for, spread_streams
+from tests.support.rig import rig_for, spread_streams
 
 spread_streams()
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import arena_client as ac
-from tests.contract.rig import KIB, POISON, on_cuda, on_host
+from tests.support.rig import KIB, POISON, on_cuda, on_host
 
 
 @pytest.fixture

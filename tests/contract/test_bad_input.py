@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import arena_client as ac
-from tests.contract.rig import on_cuda, on_host
+from tests.support.rig import on_cuda, on_host
 
 VALUES = np.arange(6, dtype="float32").reshape(2, 3)
 

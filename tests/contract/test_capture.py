@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import arena_client as ac
-from tests.contract.rig import (
+from tests.support.rig import (
     KIB,
     MIB,
     POISON,

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import arena_client as ac
-from tests.contract.rig import KIB, MIB, in_lease_mode, overlap, span
+from tests.support.rig import KIB, MIB, in_lease_mode, overlap, span
 
 
 def in_a_thread(work):

@@ -8,7 +8,7 @@ import pytest
 
 import arena_client as ac
 from arena_client.memory.handles import handle_of
-from tests.contract.rig import KIB, MIB, overlap, span
+from tests.support.rig import KIB, MIB, overlap, span
 
 USES = {
     "read": lambda x, live: x.read(),

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import arena_client as ac
-from tests.contract.rig import KIB, MIB, bits
 from tests.support.brokers import eventually
+from tests.support.rig import KIB, MIB, bits
 
 
 def charged(broker, name):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import arena_client as ac
-from tests.contract.rig import KIB, POISON, bits, on_cuda, on_host, overlap, span
+from tests.support.rig import KIB, POISON, bits, on_cuda, on_host, overlap, span
 
 ACCESSES = {
     "read": lambda x, other: x.read(),

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.contract.rig import KIB, POISON, bits, on_host, span, warnings
+from tests.support.rig import KIB, POISON, bits, on_host, span, warnings
 
 
 def filled(arena, value=1.5, **options):

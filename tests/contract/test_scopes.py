@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import arena_client as ac
-from tests.contract.rig import KIB, bits, in_lease_mode
+from tests.support.rig import KIB, bits, in_lease_mode
 
 ITERATIONS = 10_000
 

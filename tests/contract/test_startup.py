@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import arena_client as ac
-from tests.contract.rig import on_host
 from tests.support.brokers import Broker, eventually
+from tests.support.rig import on_host
 
 
 def python(*arguments, env=None):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import arena_client as ac
-from tests.contract.rig import KIB, MIB, bits, on_cuda, on_host, overlap, span
+from tests.support.rig import KIB, MIB, bits, on_cuda, on_host, overlap, span
 
 DTYPES = [
     "bool",

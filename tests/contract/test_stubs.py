@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from grpc_status import rpc_status
 
 from arena_proto import arena_pb2 as pb
-from tests.contract.rig import MIB, POISON, bits, on_cuda, on_host
+from tests.support.rig import MIB, POISON, bits, on_cuda, on_host
 
 Code = grpc.StatusCode
 

@@ -15,11 +15,11 @@ from py4j.protocol import Py4JJavaError
 
 from arena_proto import arena_pb2 as pb
 from examples.cluster import spark_inference as example
-from tests.cluster.node import Node
 from tests.deploy import kubernetes, spark_tasks
 from tests.deploy.pods import pod_spec
 from tests.deploy.processes import DEPLOY, EXAMPLES, PATH, ROOT, background, run
 from tests.support.brokers import Broker, eventually
+from tests.support.node import Node
 
 pytestmark = [pytest.mark.usefixtures("loopback_only"), pytest.mark.timeout(600)]
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from examples.cluster import torchrun_train as example
-from tests.cluster.node import Node
 from tests.deploy.processes import run
+from tests.support.node import Node
 
 pytestmark = pytest.mark.usefixtures("loopback_only")
 

@@ -1,3 +1,3 @@
-from tests.hooks.conftest import open_host
+from tests.frameworks.numpy.conftest import open_host
 
 __all__ = ["open_host"]

@@ -18,7 +18,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.hooks.programs import ROOT
+from tests.support.programs import ROOT
 
 _UNINITIALISED = "returns uninitialised memory, which is poison under the hook"
 # Under poison it gives the same bits as under torch.use_deterministic_algorithms, which also fills.

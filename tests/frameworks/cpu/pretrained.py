@@ -11,7 +11,7 @@ import re
 import sys
 
 from arena_core.sizes import format_size, parse_size
-from tests.hooks.programs import EXAMPLES, output, python, run
+from tests.support.programs import EXAMPLES, output, python, run
 
 MODELS = ["llama", "distilbert/distilgpt2"]
 MODES = [[], ["--poison"], ["--debug"]]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.frameworks.cpu import pretrained
-from tests.hooks.programs import output, run
+from tests.support.programs import output, run
 
 
 def test_a_llama_trains_and_generates_the_same_in_debug_mode(shared_broker):

@@ -9,7 +9,7 @@ import pytest
 
 from arena_cli.run.gpus import torch_has_gpu
 from tests import standin
-from tests.hooks.programs import output, run
+from tests.support.programs import output, run
 
 
 @pytest.fixture

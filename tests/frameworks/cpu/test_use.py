@@ -17,7 +17,7 @@ from torch.profiler import profile
 import arena_client as ac
 from arena_core import _native
 from arena_core.sizes import MIB
-from tests.debug.support import tag
+from tests.faults.debug.support import tag
 from tests.support.brokers import eventually
 
 

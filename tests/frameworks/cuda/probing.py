@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import arena_client as ac
 from arena_core.devices import open_device
-from tests.contract.rig import rig_for
+from tests.support.rig import rig_for
 
 
 @contextlib.contextmanager

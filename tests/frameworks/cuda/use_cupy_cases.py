@@ -10,8 +10,8 @@ import pytest
 
 import arena_client as ac
 from arena_client.memory.handles import handle_of
-from tests.contract.rig import KIB, MIB, POISON, bits
 from tests.frameworks.cuda.probing import overlap, serving, watch_warnings, where, words, write
+from tests.support.rig import KIB, MIB, POISON, bits
 
 
 def _stream():

@@ -14,9 +14,9 @@ import torch
 from torch.cuda import max_memory_allocated, memory_allocated, memory_reserved
 
 import arena_client as ac
-from tests.contract.rig import POISON, bits
 from tests.frameworks.cuda.probing import overlap, serving, watch_warnings, where, words, write
 from tests.frameworks.cuda.tensors import KIB, MIB, data, holds, net, raw
+from tests.support.rig import POISON, bits
 
 
 def _on(stream, nbytes):

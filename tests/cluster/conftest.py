@@ -1,9 +1,0 @@
-import pytest
-
-from tests.cluster.node import Node
-
-
-@pytest.fixture(scope="package")
-def node():
-    with Node(0, 1, "host") as running:
-        yield running

@@ -1,0 +1,1 @@
+"""The seeded fault run. ``python -m tests.faults.soak`` runs it in full."""

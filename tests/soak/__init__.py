@@ -1,1 +1,0 @@
-"""The seeded fault run. ``python -m tests.soak`` runs it in full."""
