@@ -53,9 +53,9 @@ CHECKS = [
     Check("streams-and-threads", _ARITHMETIC, "prefetching"),
     Check("programs", "frameworks/cuda/test_programs.py", "_cases and not stock", 900),
     Check("contract", "contract", seconds=900),
-    Check("hooks", "frameworks/cuda/test_hooks.py hooks/test_interchange.py"),
-    Check("demo", "cli/test_demo.py"),
-    Check("examples", "hooks/test_examples.py", seconds=900),
+    Check("hooks", "frameworks/cuda/test_hooks.py frameworks/numpy/test_interchange.py"),
+    Check("demo", "unit/cli/test_demo.py"),
+    Check("examples", "frameworks/numpy/test_examples.py", seconds=900),
     Check("frameworks", "frameworks/cuda", _THE_REST, 1800),
     Check("unavailable-features", "frameworks/cuda/test_programs.py", "one_warning", 900),
 ]

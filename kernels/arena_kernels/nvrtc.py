@@ -33,7 +33,11 @@ def _open_library(newest: int) -> ctypes.CDLL:
     for name in names:
         in_wheels = (file for path in sys.path for file in Path(path).glob(f"nvidia/*/lib/{name}"))
         try:
-            return ctypes.CDLL(str(next(in_wheels, name)))  # a bare name is the system's toolkit
+            if library := next(in_wheels, None):
+                # NVRTC opens its builtins by name, and some wheels give it no path to them.
+                for builtins in library.parent.glob("libnvrtc-builtins.so.*"):
+                    ctypes.CDLL(str(builtins))
+            return ctypes.CDLL(str(library or name))  # a bare name is the system's toolkit
         except OSError:
             continue
     raise CompileError(
