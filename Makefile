@@ -36,7 +36,7 @@ sanitize: $(VENV)/.test
 	scripts/sanitize.sh $(BIN)/python
 
 test-cuda: $(CUDA_VENV)/.test
-	PATH="$(abspath $(CUDA_VENV))/bin:$$PATH" scripts/with-standin python -m pytest tests/frameworks/cuda
+	PATH="$(abspath $(CUDA_VENV))/bin:$$PATH" scripts/with-standin python -m pytest -n 2 tests/frameworks/cuda
 
 test-models: $(VENV)/.test
 	$(BIN)/python -m tests.frameworks.cpu.pretrained

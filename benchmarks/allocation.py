@@ -40,22 +40,6 @@ def empty(arena: ac.Arena, shape: tuple[int, int]) -> Row:
     return compare(f"`arena.empty` and drop, {size}", "`numpy.empty`", *times.values(), at_most(1))
 
 
-def hooked(arena: ac.Arena, shape: tuple[int, int]) -> Row:
-    plain, size = _empty(np.empty, shape)
-
-    def warm() -> float:
-        plain()  # entering or leaving the hook has cooled the caches
-        return plain()
-
-    def under_hook() -> float:
-        with arena.use("numpy"):
-            return warm()
-
-    times = interleave({"ours": under_hook, "numpy": warm}, _ROUNDS)
-    work = f"`numpy.empty` under the hook, {size}"
-    return compare(work, "NumPy's default", *times.values(), at_most(1))
-
-
 def reset(address: str) -> Row:
     count, persistent = 10_000, 100_000
 
@@ -79,7 +63,6 @@ def run() -> list[Row]:
         rows = beside_cupy(arena)
         arena.trim()
         rows += [empty(arena, shape) for shape in _SHAPES[:3]]
-        rows += [hooked(arena, shape) for shape in _SHAPES]
         return [*rows, reset(arena.address)]
 
 

@@ -48,7 +48,7 @@ lacks() { ! "$venv/bin/python" -c "import $1" 2>/dev/null; }
 if lacks pip; then "$venv/bin/python" -m ensurepip >/dev/null; fi
 
 wanted=(scikit-build-core nanobind pytest pytest-asyncio pytest-timeout hypothesis scikit-learn)
-if lacks cuda.bindings; then wanted+=("cuda-bindings==$cuda.*"); fi
+if lacks cuda.bindings; then wanted+=("cuda-bindings>=12.9,<14"); fi
 if lacks cupy; then wanted+=("cupy-cuda${cuda}x[ctk]"); fi
 if lacks torch; then wanted+=(torch); fi
 if ! command -v cmake >/dev/null; then wanted+=(cmake ninja); fi
