@@ -1,4 +1,4 @@
-"""The client for asyncio. It is the same, but whatever can block in either mode is awaitable.
+"""The client for asyncio. It has the same interface, but calls that can block are awaitable.
 
 Such calls run on the loop's default executor, in the scope that they were written in, even if
 ``gather`` or ``wait_for`` moves them to another task. Cancelling one stops the wait, not the
@@ -12,7 +12,6 @@ import contextlib
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
 from arena_client import arena as blocking
@@ -42,9 +41,7 @@ def _off_loop(runtime: Runtime, work: Callable[[], T]) -> Coroutine[Any, Any, T]
     scope, site = runtime.scope(), runtime.site()
 
     def run() -> T:
-        runtime.set_scope(
-            scope, scope.id if scope else 0
-        )  # in the copy of the context that to_thread makes
+        runtime.make_current(scope)  # in the copy of the context that to_thread makes
         Sites.lend(site)
         try:
             return work()
@@ -54,10 +51,10 @@ def _off_loop(runtime: Runtime, work: Callable[[], T]) -> Coroutine[Any, Any, T]
     return asyncio.to_thread(run)
 
 
-async def _to_its_end(
+async def _uncancellable(
     work: Coroutine[Any, Any, object], undo: Callable[[], Awaitable[object]] | None = None
 ) -> None:
-    """Await work even if cancelled meanwhile, and in that case undo it."""
+    """Await work to its end. If the caller is cancelled meanwhile, call ``undo`` afterwards."""
     running = asyncio.ensure_future(work)
     try:
         await asyncio.shield(running)
@@ -97,7 +94,7 @@ def _awaitable(name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
 
 
 class _Wrapper:
-    """Passes on whatever cannot block. ``blocking`` is the ordinary object underneath."""
+    """Forwards the attributes that never block to ``blocking``, the ordinary object."""
 
     def __init__(self, wrapped: Any, runtime: Runtime) -> None:
         self.blocking = wrapped
@@ -151,16 +148,11 @@ class Scope(_Wrapper):
     async def __aenter__(self) -> Scope:
         # A scope left open would keep its parent from closing.
         entering = _off_loop(self._runtime, self._state.begin)
-        await _to_its_end(entering, undo=partial(self._end, failed=True))
-        self._state.make_current()
+        await _uncancellable(entering, undo=partial(self._end, failed=True))
+        self._runtime.make_current(self._state)
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             await self._end(failed=kind is not None)
         finally:
@@ -171,7 +163,7 @@ class Scope(_Wrapper):
 
     async def _end(self, *, failed: bool) -> None:
         try:
-            await _to_its_end(_off_loop(self._runtime, partial(self._state.end, failed=failed)))
+            await _uncancellable(_off_loop(self._runtime, partial(self._state.end, failed=failed)))
         finally:
             if not self._state.open:  # the other thread changed only its own context
                 self._runtime.open_scope()
@@ -182,11 +174,11 @@ class Capture(_Wrapper):
 
     async def __aenter__(self) -> Capture:
         entering = _off_loop(self._runtime, self.blocking.__enter__)
-        await _to_its_end(entering, undo=partial(self.__aexit__, asyncio.CancelledError))
+        await _uncancellable(entering, undo=partial(self.__aexit__, asyncio.CancelledError))
         return self
 
     async def __aexit__(self, *failure: Any) -> None:
-        await _to_its_end(_off_loop(self._runtime, partial(self.blocking.__exit__, *failure)))
+        await _uncancellable(_off_loop(self._runtime, partial(self.blocking.__exit__, *failure)))
 
 
 class Arena(_Wrapper):

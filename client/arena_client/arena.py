@@ -93,7 +93,7 @@ class Arena:
         return Scope(ScopeState(self._runtime, name, step=True, reclaim=reclaim))
 
     def scope(self, name: str = "", *, reclaim: bool = False) -> Scope:
-        """Return a scope. With ``reclaim``, it takes what a hooked framework allocates too."""
+        """Return a scope. With ``reclaim``, it also reclaims a hooked framework's arrays."""
         return Scope(ScopeState(self._runtime, name, step=False, reclaim=reclaim))
 
     def mark_step_boundary(self) -> None:
@@ -103,7 +103,7 @@ class Arena:
         self._runtime.after_reclaim()
 
     def reset(self) -> None:
-        """End the step, and reclaim all outside scopes that is not persistent, pinned or held."""
+        """End the step, and reclaim each unscoped block that is not persistent, pinned or held."""
         require_outside_scopes(self._runtime, "reset()")
         self._runtime.heap.scopes.reset(self._runtime.site(), False)
         self._runtime.after_reclaim()
@@ -122,7 +122,7 @@ class Arena:
         frameworks.reserve(self._runtime, parse_size(nbytes))
 
     def trim(self) -> int:
-        """Return every idle segment to the broker, reserved ones too, and give their bytes."""
+        """Give every idle segment back to the broker, reserved ones too, and return their bytes."""
         self._runtime.require_open()
         self._runtime.resources.release_unused()
         return self._runtime.engine.trim()
@@ -132,7 +132,7 @@ class Arena:
         return self._runtime.device.new_stream()
 
     def register_host_access_sync(self, hook: Callable[[], object]) -> Callable[[], None]:
-        """Run ``hook`` before this process's every host access to the device.
+        """Run ``hook`` before each host access that this process makes to the device.
 
         Returns:
             A function that unregisters it. So does closing the arena.
@@ -168,7 +168,7 @@ class Arena:
         return attaching.attach(self._runtime, name)
 
     def unpublish(self, name: str) -> None:
-        """Remove a name. Its memory is freed when the last reader lets go."""
+        """Remove a name. Its memory is freed when the last reader detaches."""
         publishing.unpublish(self._runtime, name)
 
     # Debug mode.
@@ -184,7 +184,7 @@ class Arena:
         self._runtime.raise_findings()
 
     def explain(self, subject: Any) -> Explanation:
-        """Tell the story of a storage, a raw view, a framework's array or an address."""
+        """Report which block a storage, an array or an address is in, and what happened to it."""
         from arena_client.debug.explain import explain  # it imports NumPy
 
         return explain(self._runtime, subject)
@@ -193,10 +193,10 @@ class Arena:
         """Return what debug mode has found so far, raised or not, and the present leaks."""
         return self._runtime.findings()
 
-    # The arena's own life.
+    # Closing.
 
     def close(self) -> None:
-        """Reclaim everything and leave the broker. Memory under a raw view stays until that goes.
+        """Reclaim everything and leave the broker. A raw view keeps its memory mapped.
 
         Raises:
             CorruptionError: Debug mode has a finding that was not raised yet.
@@ -218,5 +218,5 @@ class Arena:
 
 
 def runtime_of(arena: Arena) -> Runtime:
-    """For the project's own commands. Programs use the arena."""
+    """Return the runtime behind an arena. This is internal to the project."""
     return arena._runtime  # noqa: SLF001

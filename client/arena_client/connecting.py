@@ -19,8 +19,9 @@ from arena_core.errors import BrokerUnavailableError
 from arena_core.parsing import parse_seconds
 from arena_core.policy import POISON_WORDS, Policy, debug_from_environment, poison_from_environment
 from arena_core.sizes import parse_size
-from arena_proto import addresses, limits
 from arena_proto import arena_pb2 as pb
+from arena_proto import limits
+from arena_proto.addresses import socket_path
 
 _log = logging.getLogger("arena")
 
@@ -36,7 +37,7 @@ _POISONS: dict[object, pb.Poison.ValueType] = {
 }
 _WORDS = {pb.POISON_NAN: POISON_WORDS["nan"], pb.POISON_WIDE: POISON_WORDS["wide"]}
 
-# Each is told of every arena that this process opens. `arena-broker run` is one.
+# Called with every arena that this process opens. `arena-broker run` adds one.
 watchers: list[Callable[[Arena], None]] = []
 
 
@@ -83,9 +84,7 @@ def connect(
     deadline = time.monotonic() + _seconds(wait, "wait", environ, 0.0)
     while True:
         try:
-            path = (
-                find_broker(environ, device) if address is None else addresses.socket_path(address)
-            )
+            path = find_broker(environ, device) if address is None else socket_path(address)
             return _open(path, request, timeout)
         except BrokerUnavailableError:
             if time.monotonic() >= deadline:

@@ -1,7 +1,7 @@
-"""An arena's life, as one state machine. This file does no I/O and knows no other part.
+"""An arena's states and their transitions. This file does no I/O.
 
-The state has two halves. ``Phase`` is how far the arena is from open to ended, and ``Link`` is how
-it stands with its broker. ``TRANSITIONS`` lists every change to either.
+The state has two halves. ``Phase`` is how far the arena is from open to ended, and ``Link`` is the
+state of its connection to the broker. ``TRANSITIONS`` lists every change to either.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ TRANSITIONS: dict[Event, tuple[tuple[Phase | Link, ...], Phase | Link]] = {
 
 
 class Lifecycle:
-    """Any thread, finalizer or signal handler may use it."""
+    """One arena's present state. Any thread, finalizer or signal handler may use it."""
 
     def __init__(self) -> None:
         self.phase = Phase.OPEN
@@ -77,7 +77,7 @@ class Lifecycle:
         return True
 
     def lose(self, why: str) -> None:
-        """Give the arena up for good. The first reason is the one that errors show."""
+        """Mark the arena as permanently lost. The first reason is the one that errors show."""
         self._why_lost = self._why_lost or why
         self.apply(Event.LOSE)
 

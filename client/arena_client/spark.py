@@ -77,7 +77,7 @@ def attach_or_publish(
         with socket.socket(socket.AF_UNIX) as claim:
             if not _try_claim(claim, f"{os.path.realpath(arena.address)}\0{name}"):
                 time.sleep(_POLL_SECONDS)
-            elif (found := _try_attach(arena, name)) is not None:  # its last holder just finished
+            elif (found := _try_attach(arena, name)) is not None:  # published since the first try
                 break
             else:
                 arena.publish(name, load())
@@ -91,7 +91,7 @@ def _try_attach(arena: Arena, name: str) -> dict[str, Storage] | None:
 
 
 def _try_claim(claim: socket.socket, key: str) -> bool:
-    """Take an abstract socket name as a lock: it needs no writable file, and dies with us."""
+    """Lock by binding an abstract socket name, which needs no file and is freed at exit."""
     try:
         claim.bind(f"\0arena-publish-{hashlib.sha256(os.fsencode(key)).hexdigest()}")
     except OSError as error:

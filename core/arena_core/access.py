@@ -34,27 +34,27 @@ class Extent(NamedTuple):
 
 class Access:
     def __init__(self, blocks: Blocks, device: Device) -> None:
-        # Here, since an engine outlives its arena object and waits for these streams at its end.
+        # Kept here and not in the arena, since the engine waits for them after the arena is gone.
         self.streams = StreamTable(device, blocks.known_streams)
         self._blocks = blocks
-        self._device = device
+        self.device = device
 
     def read(self, extent: Extent, host: int) -> None:
         with self.held(extent) as address:
             if extent.nbytes:
                 self.settle(extent.block)
-                self._device.read(host, address, extent.nbytes)
+                self.device.read(host, address, extent.nbytes)
 
     def read_bytes(self, extent: Extent) -> bytes:
         with self.held(extent) as address:
             self.settle(extent.block)
-            return self._device.read_bytes(address, extent.nbytes)
+            return self.device.read_bytes(address, extent.nbytes)
 
     def write(self, extent: Extent, host: int) -> None:
         with self.held(extent) as address:
             self.settle(extent.block)
             if extent.nbytes:
-                self._device.write(address, host, extent.nbytes)
+                self.device.write(address, host, extent.nbytes)
 
     def fill(self, extent: Extent, pattern: bytes, *, fresh: bool = False) -> None:
         """Repeat a pattern. A ``fresh`` block has had no other use to wait for."""
@@ -64,34 +64,35 @@ class Access:
             )
         with self.held(extent) as address, self._in_order([extent.block], fresh) as stream:
             if extent.nbytes:
-                self._device.fill(address, extent.nbytes, pattern, stream)
+                self.device.fill(address, extent.nbytes, pattern, stream)
 
     def copy(self, target: Extent, source: Extent) -> None:
         if target.nbytes != source.nbytes:
             raise ValueError(f"cannot copy {source.nbytes} bytes into {target.nbytes}")
-        with self.held(target) as to, self.held(source) as origin:
-            refuse_overlap(to, origin, target.nbytes)
-            with self._in_order([target.block, source.block], fresh=False) as stream:
-                if target.nbytes and to != origin:
-                    self._device.copy(to, origin, target.nbytes, stream)
+        with self.held(source) as address:
+            self._copy(target, address, [target.block, source.block], ())
 
     def copy_in(self, target: Extent, address: int, streams: Sequence[int]) -> None:
         """Copy from device memory outside the heap, which is in use on ``streams``."""
+        self._copy(target, address, [target.block], streams)
+
+    def _copy(self, target: Extent, address: int, blocks: list[int], others: Sequence[int]) -> None:
         with self.held(target) as to:
-            refuse_overlap(to, address, target.nbytes)
-            with self._in_order([target.block], fresh=False, others=streams) as stream:
+            if 0 < abs(to - address) < target.nbytes:
+                raise ValueError("the source and the target of a copy overlap")
+            with self._in_order(blocks, fresh=False, others=others) as stream:
                 if target.nbytes and to != address:
-                    self._device.copy(to, address, target.nbytes, stream)
+                    self.device.copy(to, address, target.nbytes, stream)
 
     def order(self, waiters: Sequence[int], after: Sequence[int]) -> None:
-        """Make CUDA streams follow others, as far as that breaks no capture."""
+        """Order CUDA streams after others, except where that would break a capture."""
         if EVERY_STREAM in after and self._blocks.capturing(EVERY_STREAM):
             after = [stream for stream in after if stream != EVERY_STREAM]
-        self._device.order(waiters, after)
+        self.device.order(waiters, after)
 
     @contextlib.contextmanager
     def held(self, extent: Extent) -> Iterator[int]:
-        """Give an extent's address, and keep it mapped whatever other threads do meanwhile."""
+        """Yield an extent's address, and keep it mapped whatever other threads do meanwhile."""
         if not self._blocks.hold(extent.block):
             raise UseAfterFreeError("the block has been reclaimed")
         try:
@@ -109,16 +110,16 @@ class Access:
     def settle(self, *blocks: int) -> None:
         """Wait until the host may touch these blocks."""
         streams = self._streams(blocks)
-        if self._device.queues_work and self._viewed(blocks):
+        if self.device.queues_work and self._viewed(blocks):
             streams += self.streams.kept_alive()  # a wait for the device breaks any capture on it
         if any(map(self._blocks.capturing, streams)):
             raise CaptureError("the host cannot read or write device memory during a capture")
-        self._device.hooks.run()
+        self.device.hooks.run()
         self._wait(blocks)
 
     def _wait(self, blocks: Sequence[int], everything: bool = False) -> None:
         everything = everything or self._viewed(blocks)
-        self._device.synchronize(None if everything else self._streams(blocks))
+        self.device.synchronize(None if everything else self._streams(blocks))
         if not all(map(self._blocks.alive, blocks)):
             raise UseAfterFreeError("the block was reclaimed while its streams were awaited")
 
@@ -133,24 +134,19 @@ class Access:
     def _in_order(
         self, blocks: Sequence[int], fresh: bool, others: Sequence[int] = ()
     ) -> Iterator[int]:
-        """Give a stream for device work that follows and precedes the blocks' other uses."""
+        """Yield a stream for device work that follows and precedes the blocks' other uses."""
         streams = [*self._streams(blocks), *others]
         if fresh:
             yield streams[0]
             return
         if not any(map(self._blocks.capturing, streams)):
-            self._device.hooks.run()
-        if not self._device.queues_work:
+            self.device.hooks.run()
+        if not self.device.queues_work:
             self._wait(blocks, everything=bool(others))
             yield streams[0]
             return
         self._streams(blocks)  # raises if a hook has reclaimed one
-        stream = next(filter(self._device.capturing, streams), streams[0])
+        stream = next(filter(self.device.capturing, streams), streams[0])
         self.order([stream], after=streams)
         yield stream
         self.order(streams, after=[stream])
-
-
-def refuse_overlap(target: int, source: int, nbytes: int) -> None:
-    if 0 < abs(target - source) < nbytes:
-        raise ValueError("the source and the target of a copy overlap")

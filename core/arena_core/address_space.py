@@ -7,10 +7,12 @@ and is a region by itself.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from arena_core.devices.base import Device, Segment
+from arena_core.errors import DeviceError
 
 
 @dataclass(eq=False)
@@ -18,7 +20,7 @@ class Region:
     base: int
     size: int
     reserved: bool  # False for an IPC segment's
-    ends: set[int] = field(default_factory=set)  # of its mappings
+    ends: set[int] = field(default_factory=set)  # the end address of each of its mappings
 
     @property
     def top(self) -> int:
@@ -43,7 +45,7 @@ class Mapping:
 
 
 class AddressSpace:
-    """The caller keeps calls from overlapping."""
+    """The segments that one arena has mapped. It has no lock, so the caller must hold one."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -83,6 +85,12 @@ class AddressSpace:
 
     def all(self) -> list[Mapping]:
         return list(self.mappings.values())
+
+    def discard(self, mappings: Iterable[Mapping]) -> None:
+        """Unmap these. A failed device raises nothing, since it has lost the memory anyway."""
+        for mapping in mappings:
+            with contextlib.suppress(DeviceError):
+                self.unmap(mapping)
 
     def outside(self, spans: Sequence[tuple[int, int]]) -> list[Mapping]:
         """Return the mappings that lie under none of these spans."""

@@ -1,4 +1,4 @@
-"""One arena at work: a heap, its supply of segments, and ordered access to its blocks.
+"""An arena's heap, its segments, and stream-ordered access to its blocks.
 
 The client runs an engine in lease mode, and the broker runs one for each rpc arena.
 """
@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from arena_core._native import FRAMEWORK
+from arena_core._native import FRAMEWORK, HeapOptions
 from arena_core.access import Access
 from arena_core.devices.base import EVERY_STREAM, Device
 from arena_core.errors import ArenaError, CaptureError, OutOfMemoryError
@@ -58,7 +58,9 @@ class Engine:
         self.device = device
         self.policy = policy
         self.stream = device.new_stream()
-        self.heap, self._dispose = device.new_heap(self.stream.handle, policy, secrets.randbits(31))
+        poison, quarantine, seed = bool(policy.word), policy.quarantine_bytes, secrets.randbits(31)
+        options = HeapOptions(self.stream.handle, poison, policy.debug, quarantine, seed)
+        self.heap, self._dispose = device.new_heap(options, policy)
         self.segments = Segments(self.heap, device, source)
         self.access = Access(self.heap, device)
         self.access.streams.note(self.stream)
@@ -99,30 +101,28 @@ class Engine:
 
     def add_framework_stream(self, stream: int) -> bool:
         """Let a framework allocate on a CUDA stream. False if it could already."""
-        return self.heap.ranges.add_framework_stream(
-            stream, self.access.streams.lasting(stream) == stream
-        )
+        kept_alive = self.access.streams.lasting(stream) == stream
+        return self.heap.ranges.add_framework_stream(stream, kept_alive)
 
     def reserve(self, size: int, *, private: bool = False, collect_garbage: bool = True) -> None:
-        """Grow until a block fits, and keep that room from being asked back."""
+        """Grow until a block fits, and stop the broker from asking for that room back."""
         attempts = self._attempts(size, self.stream.handle, private, collect_garbage)
         while size and not self.segments.protect(size, self.stream.handle, private):
             next(attempts)
 
     def trim(self, enough: int = 0, *, spare_reserved: bool = False) -> int:
-        """Give back ``enough`` bytes of idle segments, or all, and return how many went."""
+        """Give back ``enough`` bytes of idle segments, or all, and return the bytes given."""
         trimmed = self.segments.trim(enough, spare_reserved=spare_reserved)
         if self.policy.debug and not 0 < enough <= trimmed:
             self.heap.ranges.empty_quarantine()
-            trimmed += self.segments.trim(
-                enough and enough - trimmed, spare_reserved=spare_reserved
-            )
+            missing = enough and enough - trimmed
+            trimmed += self.segments.trim(missing, spare_reserved=spare_reserved)
         return trimmed
 
     def _attempts(
         self, size: int, stream: int, private: bool, collect_garbage: bool
     ) -> Iterator[None]:
-        """Do one more thing to make room at each step, and raise when there is none left."""
+        """At each step, try to grow or apply one more remedy. Raise when no remedy is left."""
         remedies: list[Callable[[], object]] = [self.heap.ranges.empty_quarantine]
         if not self.heap.capturing(EVERY_STREAM):  # a wait, or a finalizer, could break the capture
             if self.heap.ranges.drain_helps(stream):
@@ -133,26 +133,26 @@ class Engine:
             remedies.append(lambda: self.segments.trim(spare_reserved=True))
         # Other clients are asked only once the quarantine and other streams' free memory are
         # spent, and then once more at the end.
-        patient = not (self.policy.debug or self.heap.ranges.drain_helps(stream))
+        ask_others = not (self.policy.debug or self.heap.ranges.drain_helps(stream))
         while True:
             if not self.heap.usable:
                 raise ArenaError("the arena is closed")
             try:
-                self.segments.grow(size, stream, private, wait=patient)
+                self.segments.grow(size, stream, private, wait=ask_others)
             except OutOfMemoryError as refusal:
                 hopeless = self.heap.ranges.footprint(size) > self._source.limit
                 if hopeless or not (remedies or self._give_up_reserved(size, refusal)):
                     raise self._refused(size, refusal) from None
                 if remedies:
                     remedies.pop(0)()
-                patient = not remedies
+                ask_others = not remedies
             yield
 
     def _await_streams(self) -> None:
         self.device.synchronize(self.heap.ranges.awaited_streams(), check=False)
 
     def _give_up_reserved(self, size: int, refusal: OutOfMemoryError) -> bool:
-        """Trade what reserve() took for room of the right shape, if the quota then allows it."""
+        """Give back idle segments that reserve() took, if the block could then fit the quota."""
         could_fit = self.heap.reports.counters()["live_bytes"] + size <= self._source.limit
         return refusal.over_quota and could_fit and self.segments.trim() > 0
 
@@ -173,7 +173,7 @@ class Engine:
         )
 
     def corruptions(self) -> list[Corruption]:
-        """Wait for the checks queued so far, unless a capture forbids it, and return new finds."""
+        """Wait for the queued checks, unless a capture forbids it, and return the new results."""
         queued, streams = self.heap.checks.queued()
         if not self.heap.usable or any(map(self.heap.capturing, streams)):
             return self.heap.checks.harvest(0)

@@ -38,7 +38,7 @@ def format_place(label: str, place: Place) -> list[str]:
 
 
 def format_places(allocated: Place, viewed: Place, reclaimed: Place) -> list[str]:
-    """Return the lines that show a block's life. A view made as it was allocated is no news."""
+    """Return the lines that show a block's life. A view on the allocating line is left out."""
     return [
         *format_place("allocated", allocated),
         *format_place("viewed", () if viewed == allocated else viewed),

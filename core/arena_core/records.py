@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class BlockInfo(NamedTuple):
-    """A block's story.
+    """A block's place, state and history.
 
     ``fate`` is live, freed, dropped, scope, step, reset or closed. ``scope`` and ``depth`` name
     the scope that it lives in or that took it; ``depth`` is -1 if there is none.

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from arena_core._native import Heap
 from arena_core.address_space import AddressSpace, Mapping, Region
 from arena_core.devices.base import EVERY_STREAM, Device, Segment
-from arena_core.errors import ArenaError, DeviceError, OutOfMemoryError
+from arena_core.errors import ArenaError, OutOfMemoryError
 from arena_core.sizes import GIB, MIB, round_up
 
 _STEP = 2 * MIB
@@ -30,7 +30,7 @@ class SegmentSource(Protocol):
         With ``wait``, other clients are asked for their idle memory first.
 
         Raises:
-            OutOfMemoryError: Not even ``least`` is to be had.
+            OutOfMemoryError: Not even ``least`` is available.
         """
 
     def give_back(self, segment_ids: Sequence[int]) -> None:
@@ -54,7 +54,7 @@ class Segments:
 
     @contextlib.contextmanager
     def _change(self) -> Iterator[bool]:
-        """Take the right to map and unmap, and say whether this interrupts another change.
+        """Take the mapping lock, and yield whether this thread was already in a change.
 
         A finalizer can allocate or trim at any point of its thread's own growth or trim.
         """
@@ -77,10 +77,10 @@ class Segments:
                 self._add(segment, stream)
 
     def grow_head(self, size: int, stream: int) -> None:
-        """Lease the start of a large block's room as a segment of its own, if that is easy.
+        """Lease the start of a large block's room as a separate segment, if no wait is needed.
 
-        Once the block is freed, small ones are placed at its start. They then keep this segment
-        from a trim, and not the whole.
+        Once the block is freed, small ones are placed at its start. They then stop only this
+        small segment from being trimmed, and not all of the block's room.
         """
         if size < 8 * _HEAD or not self._source.merges:
             return
@@ -99,14 +99,14 @@ class Segments:
                 if region:
                     need -= self._heap.ranges.free_below(region.top, stream, private)
                 spare = held // 128
-            else:  # a segment that cannot merge must be worth having by itself
+            else:  # a segment that cannot merge is made larger, so that later blocks fit in it
                 spare = min(held // 4, 64 * MIB)
         unit = self._device.granularity
         return round_up(max(need, 1), unit), round_up(max(need, spare, 1), max(unit, _STEP))
 
     def _region_with_room(self, private: bool, size: int) -> Region | None:
         region = self._regions.get(private)
-        # Never to the last byte, or free space could merge with the next region's.
+        # A region is never filled to its last byte, or it could merge with the next region.
         fits = region and region.ends and region.top + size < region.base + region.size
         return region if fits else None
 
@@ -147,7 +147,7 @@ class Segments:
             self._heap.captures.expect(capture, stream)
 
     def protect(self, size: int, stream: int, private: bool) -> bool:
-        """Keep room for a block from being asked back. False if there is no such room."""
+        """Stop the broker from asking for a block's room back. False if there is no room."""
         with self._mapping:
             span = self._heap.ranges.prepare(size, stream, private)
             if span:
@@ -176,23 +176,18 @@ class Segments:
                         sorted(mappings, reverse=True), private, missing
                     )
                     gone += (mappings[span] for span in spans)
-            self._unmap(gone)
+            self._protected.difference_update(mapping.segment_id for mapping in gone)
+            self.space.discard(gone)
         if gone:
             self._source.give_back([mapping.segment_id for mapping in gone])
         return sum(mapping.size for mapping in gone)
 
     def close_heap(self, site: int) -> list[tuple[int, int]]:
-        """Close the heap, though not under a trim: that waits on an event of the heap's."""
+        """Close the heap. It waits for a running trim, which uses one of the heap's events."""
         with self._change():
             return self._heap.close(site)
 
     def unmap_except(self, held: Sequence[tuple[int, int]]) -> None:
         """Once the heap is closed, unmap all that does not lie under one of these spans."""
         with self._change():
-            self._unmap(self.space.outside(held))
-
-    def _unmap(self, mappings: Iterable[Mapping]) -> None:
-        for mapping in mappings:
-            self._protected.discard(mapping.segment_id)
-            with contextlib.suppress(DeviceError):  # a failed device keeps nothing worth having
-                self.space.unmap(mapping)
+            self.space.discard(self.space.outside(held))

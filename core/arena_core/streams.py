@@ -11,8 +11,8 @@ class StreamTable:
     def __init__(self, device: Device, in_use: Callable[[], Iterable[int]]) -> None:
         self._device = device
         self._in_use = in_use
-        # Each handle's owner, or None. Two generations, so that a stream is never let go between
-        # being noted and being used.
+        # Each handle's owner, or None. There are two generations, so that a stream is never
+        # released between being noted and being used.
         self._recent: dict[int, object] = {}
         self._older: dict[int, object] = {}
 

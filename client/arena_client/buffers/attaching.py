@@ -15,7 +15,7 @@ from arena_core.access import Access
 from arena_core.address_space import AddressSpace
 from arena_core.devices.base import Segment
 from arena_core.engine import await_streams
-from arena_core.errors import ArenaError, CaptureError, DeviceError
+from arena_core.errors import ArenaError, CaptureError
 from arena_core.records import BlockInfo
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits
@@ -29,12 +29,9 @@ class _AttachedBlocks(BlockRecords):
         self.segment_id = segment.id
         self._space = AddressSpace(runtime.device)
         self.mapping = self._space.map_alone(segment, writable=False)
-        self.wanted: set[int] = set()
+        self.unfreed: set[int] = set()
         self._used_streams = {runtime.stream.handle}
-        self._kept_alive: list[object] = [runtime.stream]
-
-    def keep_alive(self, thing: object) -> None:
-        self._kept_alive.append(thing)
+        self.stream_owners: list[object] = [runtime.stream]  # kept alive, as unmap() waits for them
 
     @property
     def idle(self) -> bool:
@@ -48,8 +45,8 @@ class _AttachedBlocks(BlockRecords):
     def free(self, block: int, site: int) -> None:
         if self.usable:
             self.end(block, "freed", site, 0)
-            self.wanted.discard(block)
-            if not self.wanted:
+            self.unfreed.discard(block)
+            if not self.unfreed:
                 self.close(site, 0)
                 self._wake()
 
@@ -64,19 +61,14 @@ class _AttachedBlocks(BlockRecords):
     def known_streams(self) -> list[int]:
         return list(self._used_streams)
 
-    def pin(self, block: int) -> None:
-        """No scope or reset takes an attached array, so there is nothing to hold off."""
+    def pin(self, block: int, site: int = 0) -> None:
+        """Nothing to do: no scope or reset reclaims an attached array."""
 
-    persist = pin
-
-    def unpin(self, block: int, site: int) -> None:
-        pass
+    unpin = persist = pin
 
     def unmap(self) -> None:
         await_streams(self.device, self.known_streams())
-        if self._space.mappings:  # unless an interrupted call got this far
-            with contextlib.suppress(DeviceError):
-                self._space.unmap(self.mapping)
+        self._space.discard(self._space.all())
 
 
 class _Attachment(Owner):
@@ -84,9 +76,9 @@ class _Attachment(Owner):
 
     def __init__(self, runtime: Runtime, blocks: _AttachedBlocks) -> None:
         access, stream = Access(blocks, runtime.device), runtime.stream.handle
-        super().__init__(blocks, access, runtime.device, stream, runtime.session, runtime.log)
+        super().__init__(blocks, access, stream, runtime.session, runtime.log)
         self._runtime = runtime  # a runtime that is collected closes its arena
-        blocks.keep_alive(access.streams)
+        blocks.stream_owners.append(access.streams)
 
 
 def attach(runtime: Runtime, name: str) -> dict[str, Storage]:
@@ -106,10 +98,10 @@ def attach(runtime: Runtime, name: str) -> dict[str, Storage]:
             info = BlockInfo(number, address, entry.nbytes, persistent=True)
             blocks.entries[number] = Entry(info, [runtime.stream.handle])
             found[entry.key] = owner.wrap(number, address, entry.nbytes, shape, dtype)
-            blocks.wanted.add(number)
+            blocks.unfreed.add(number)
     finally:
         runtime.resources.attachments.add(blocks)
-        if not blocks.wanted or not runtime.life.open:
+        if not blocks.unfreed or not runtime.life.open:
             blocks.close(0, 0)
             runtime.resources.alarm.ring()
     runtime.require_open()
@@ -117,7 +109,7 @@ def attach(runtime: Runtime, name: str) -> dict[str, Storage]:
 
 
 def _layout(name: str, entry: pb.Array) -> tuple[tuple[int, ...], shapes.Dtype]:
-    """Read what another client wrote, which the broker has checked only against the segment."""
+    """Validate an array's shape and dtype. The broker checks only that it fits the segment."""
     try:
         shape, dtype, nbytes = _parse(tuple(entry.shape), entry.dtype)
         if nbytes != entry.nbytes or entry.offset % dtype.alignment:

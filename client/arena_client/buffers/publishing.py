@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from arena_client.memory import imports
 from arena_client.memory.handles import handle_of, using
@@ -17,11 +17,6 @@ from arena_core.errors import CaptureError, OutOfMemoryError
 from arena_core.sizes import ALIGNMENT, round_up
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits
-
-
-class _Placed(NamedTuple):
-    entry: pb.Array
-    source: imports.Source
 
 
 def publish(runtime: Runtime, name: str, contents: Mapping[str, Any]) -> None:
@@ -49,13 +44,13 @@ def publish(runtime: Runtime, name: str, contents: Mapping[str, Any]) -> None:
                 offset=size,
                 nbytes=source.nbytes,
             )
-            placed.append(_Placed(entry, source))
+            placed.append((entry, source))
             size += round_up(source.nbytes, ALIGNMENT)
         space = AddressSpace(device)
         try:
             acquired, mapping = _begin(session, space, name, size)
         except OutOfMemoryError:
-            # The broker has asked every client for its idle memory but this one.
+            # The broker has asked the other clients for their idle memory, but not this one.
             if not runtime.engine.trim(spare_reserved=True):
                 raise
             acquired, mapping = _begin(session, space, name, size)
@@ -66,7 +61,7 @@ def publish(runtime: Runtime, name: str, contents: Mapping[str, Any]) -> None:
             finally:
                 space.unmap(mapping)
             require_live(**{key: x for key, x in contents.items() if isinstance(x, Storage)})
-            entries = [each.entry for each in placed]
+            entries = [entry for entry, _ in placed]
             commit = pb.CommitPublishRequest(name=name, segment_id=draft, arrays=entries)
             runtime.require_open()
             session.call(commit, pb.CommitPublishResponse, nbytes=size, channel=acquired.channel)
@@ -95,7 +90,7 @@ def _source(runtime: Runtime, key: str, array: Any, held: contextlib.ExitStack) 
     return imports.Source(address, array.shape, array.dtype, True, None, array)
 
 
-def _copy(runtime: Runtime, base: int, placed: list[_Placed]) -> None:
+def _copy(runtime: Runtime, base: int, placed: list[tuple[pb.Array, imports.Source]]) -> None:
     device, stream = runtime.device, runtime.stream.handle
     try:
         for entry, source in placed:

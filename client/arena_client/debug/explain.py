@@ -29,7 +29,7 @@ class Explanation:
 
     Attributes:
         verdict: One of these.
-            ``reclaimed``: its block is dead, whoever has the address now.
+            ``reclaimed``: its block is dead, even if another block has the address now.
             ``out-of-bounds``: it reaches outside its block.
             ``uninitialised``: its block is live and holds poison.
             ``from-poison``: it holds NaNs that were computed from poison.
@@ -43,7 +43,7 @@ class Explanation:
         viewed: Where the block's latest raw view was made.
         reclaimed: Where the block was reclaimed.
         asked: Where ``explain`` was called.
-        related: Other blocks that bear on it: an address's new owner, or a NaN's likely sources.
+        related: Other relevant blocks: an address's new owner, or a NaN's likely sources.
     """
 
     verdict: str
@@ -65,16 +65,16 @@ class Explanation:
         return "\n".join(lines)
 
 
-def _places(told: Explanation) -> list[str]:
-    life = format_places(told.allocated, told.viewed, told.reclaimed)
-    return [*life, *format_place("asked", told.asked)]
+def _places(report: Explanation) -> list[str]:
+    life = format_places(report.allocated, report.viewed, report.reclaimed)
+    return [*life, *format_place("asked", report.asked)]
 
 
 def explain(runtime: Runtime, subject: Any) -> Explanation:
-    """Tell the story of a storage, a raw view, a framework's array or an address."""
+    """Report which block a storage, an array or an address is in, and what happened to it."""
     runtime.life.raise_failure()
-    told = _Inquiry(runtime, locate(subject)).answer()
-    return dataclasses.replace(told, asked=runtime.log.place(runtime.site()))
+    report = _Inquiry(runtime, locate(subject)).answer()
+    return dataclasses.replace(report, asked=runtime.log.place(runtime.site()))
 
 
 class _Inquiry:
@@ -98,13 +98,13 @@ class _Inquiry:
             return self._outside()
         if not (candidates := self._candidates()):
             return self._beside_a_block() or self._outside()
-        told = self._about(candidates[0], runtime)
-        doubts = tuple(
-            self._story("reclaimed", f"it may instead be left over from {_dead(block)}", block)
+        report = self._about(candidates[0], runtime)
+        alternatives = tuple(
+            self._report_on("reclaimed", f"it may instead be left over from {_dead(block)}", block)
             for block in candidates[1 : 1 + _MOST_RELATED]
             if block.fate != "live" and (block.views or block.framework)
         )
-        return dataclasses.replace(told, related=doubts or told.related)
+        return dataclasses.replace(report, related=alternatives or report.related)
 
     # Which block it is.
 
@@ -115,26 +115,24 @@ class _Inquiry:
             return [known]
         address = subject.base or self._low
         # Only this process knows which of an rpc arena's dead blocks it still has views of.
-        blocks = {block.id: block for block in self._stale() if _holds(block, address)}
+        stale = heap.reports.stale_blocks()
+        blocks = {block.id: block for block in stale if 0 <= address - block.address < block.size}
         with contextlib.suppress(ArenaError):  # a closed rpc arena has no broker to ask
             blocks = {block.id: block for block in heap.reports.blocks_at(address)} | blocks
         found = list(blocks.values())
-        if subject.on_gpu is not None:  # an array keeps hold of its block, as an address does not
+        if subject.on_gpu is not None:  # an array holds its block; a bare address does not
             own = [block for block in found if block.framework and block.address == subject.base]
             if subject.readable is not None:  # it owns its memory, so it is no view of a block
                 return own
             found = own or [block for block in found if block.views or block.framework] or found
         return sorted(found, key=lambda b: (b.fate == "live", b.died_step), reverse=True)
 
-    def _stale(self) -> list[BlockInfo]:
-        return self._runtime.heap.reports.stale_blocks()
-
     def _live(self) -> list[BlockInfo]:
         return self._runtime.heap.reports.live_blocks() if self._runtime.heap.usable else []
 
     # What became of it.
 
-    def _story(self, verdict: str, summary: str, block: BlockInfo) -> Explanation:
+    def _report_on(self, verdict: str, summary: str, block: BlockInfo) -> Explanation:
         allocated, viewed, reclaimed = map(
             self._runtime.log.place, (block.born_site, block.view_site, block.died_site)
         )
@@ -158,8 +156,8 @@ class _Inquiry:
                 owner.device.synchronize(None)
             counts = count_nans(self._subject.layout, read, self._word, self._on_gpu)
         except ArenaError as error:
-            return self._story("live", f"{where}. Its contents are unknown: {error}", block)
-        return self._judge(counts, self._story("live", where, block))
+            return self._report_on("live", f"{where}. Its contents are unknown: {error}", block)
+        return self._add_nan_verdict(counts, self._report_on("live", where, block))
 
     def _part_of(self, block: BlockInfo) -> str:
         offset = self._subject.layout.address - block.address
@@ -167,24 +165,24 @@ class _Inquiry:
 
     def _reclaimed(self, block: BlockInfo) -> Explanation:
         summary = f"{self._subject.label} is {self._part_of(block)}{_dead(block)}"
-        heirs = [
+        new_owners = [
             other
             for other in self._live()
             if other.address < self._high and self._low < other.address + other.size
         ]
-        if heirs:
+        if new_owners:
             summary += ". Its memory has a new owner, so it shows that one's data"
         related = tuple(
-            self._story("live", f"the new owner is {_alive(heir)}", heir)
-            for heir in heirs[:_MOST_RELATED]
+            self._report_on("live", f"the new owner is {_alive(other)}", other)
+            for other in new_owners[:_MOST_RELATED]
         )
-        return dataclasses.replace(self._story("reclaimed", summary, block), related=related)
+        return dataclasses.replace(self._report_on("reclaimed", summary, block), related=related)
 
     def _out_of_bounds(self, block: BlockInfo) -> Explanation:
         before, after = block.address - self._low, self._high - block.address - block.size
         reach = f"{before} before the start" if before > 0 else f"{after} past the end"
         summary = f"{self._subject.label} reaches byte {reach} of {_alive(block)}"
-        return self._story("out-of-bounds", summary, block)
+        return self._report_on("out-of-bounds", summary, block)
 
     def _beside_a_block(self) -> Explanation | None:
         def distance(block: BlockInfo) -> int:
@@ -205,31 +203,31 @@ class _Inquiry:
         def read(address: int, out: Array) -> None:
             start = max(address, self._low)
             nbytes = min(address + out.nbytes, self._high) - start
-            out[:] = 0  # what lies beside it is not an arena's padding
+            out[:] = 0  # outside an arena, the bytes beside an array are not poison
             ctypes.memmove(out.ctypes.data + start - address, start, nbytes)
 
         counts = count_nans(subject.layout, read, self._word, on_gpu=False)
-        # Poison can only have been carried here.
+        # Outside an arena, any poison was copied or computed from an arena's memory.
         firsts = [tally.first for tally in counts[:2] if tally.first is not None]
         carried = Tally(counts.poison.total + counts.derived.total, min(firsts, default=None))
-        return self._judge(NanCounts(Tally(), carried, counts.other_nans), plain)
+        return self._add_nan_verdict(NanCounts(Tally(), carried, counts.other_nans), plain)
 
     # What it holds.
 
-    def _judge(self, counts: NanCounts, plain: Explanation) -> Explanation:
+    def _add_nan_verdict(self, counts: NanCounts, plain: Explanation) -> Explanation:
         if counts.poison.total:
             verdict, tally = "uninitialised", counts.poison
-            news = "poison: never written, or else copied or computed from poison"
+            cause = "poison: never written, or else copied or computed from poison"
         elif counts.derived.total:
             verdict, tally = "from-poison", counts.derived
-            news = "NaN with the bits of poison: computed from reclaimed or unwritten memory"
+            cause = "NaN with the bits of poison: computed from reclaimed or unwritten memory"
         elif counts.other_nans.total:
             verdict, tally = "computed-nan", counts.other_nans
-            news = "NaN but not poison: the program computed that"
+            cause = "NaN but not poison: the program computed that"
             if not self._word:
-                news = "NaN: computed, or else left by an earlier owner, since poison is off"
+                cause = "NaN: computed, or else left by an earlier owner, since poison is off"
             elif self._on_gpu:
-                news += ", perhaps from poison, whose bits a GPU's arithmetic does not keep"
+                cause += ", perhaps from poison, whose bits a GPU's arithmetic does not keep"
         else:
             return plain
         size = self._subject.layout.size
@@ -241,7 +239,7 @@ class _Inquiry:
         return dataclasses.replace(
             plain,
             verdict=verdict,
-            summary=f"{plain.summary}. {subject} {news}",
+            summary=f"{plain.summary}. {subject} {cause}",
             count=tally.total,
             index=tally.first,
             related=self._suspects() if suspicious else (),
@@ -250,17 +248,15 @@ class _Inquiry:
     def _suspects(self) -> tuple[Explanation, ...]:
         """Return the dead blocks that arrays still point into, the longest dead first.
 
-        A loop's variables point into the last step's blocks harmlessly. A cache is older.
+        Recent ones are usually a loop's variables, which are harmless. Older ones suggest a cache.
         """
-        stale = sorted(self._stale(), key=lambda block: block.died_step)[:_MOST_RELATED]
+        stale = sorted(self._runtime.heap.reports.stale_blocks(), key=lambda block: block.died_step)
         return tuple(
-            self._story("reclaimed", f"suspect: an array still points into {_dead(block)}", block)
-            for block in stale
+            self._report_on(
+                "reclaimed", f"suspect: an array still points into {_dead(block)}", block
+            )
+            for block in stale[:_MOST_RELATED]
         )
-
-
-def _holds(block: BlockInfo, address: int) -> bool:
-    return 0 <= address - block.address < block.size
 
 
 def _dead(block: BlockInfo) -> str:

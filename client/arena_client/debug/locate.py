@@ -17,7 +17,7 @@ from arena_client.runtime.shapes import as_dtype
 from arena_core._native import Storage as NativeStorage
 from arena_core._native import View
 
-_LONGEST_CHAIN = 64  # of arrays that are views of one another
+_LONGEST_CHAIN = 64  # how many `.base` links are followed
 
 
 class Subject(NamedTuple):
@@ -63,7 +63,7 @@ def _from_address(address: int) -> Subject:
 
 
 def _from_scalar(scalar: Any) -> Subject:
-    """Use bytes of Python's, since under the NumPy hook a new array would lie in the arena."""
+    """Copy it to a bytes object, since under the NumPy hook an array would be in the arena."""
     array = np.array(scalar)
     held = np.frombuffer(array.tobytes(), np.uint8)
     layout = Layout.dense(held.ctypes.data, (), array.dtype)

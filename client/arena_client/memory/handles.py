@@ -13,7 +13,7 @@ from arena_core.errors import UseAfterFreeError
 
 
 class Handle(NamedTuple):
-    """It stays valid after the block has died."""
+    """A storage's owner and location. They can still be read after its block is reclaimed."""
 
     storage: _native.Storage
     owner: Owner
@@ -33,7 +33,7 @@ def handle_of(storage: _native.Storage) -> Handle:
 
 @contextlib.contextmanager
 def using(storage: _native.Storage, operation: str, *, writing: bool = False) -> Iterator[Handle]:
-    """Give a live storage's handle. If it is dead, or dies meanwhile, the error names it."""
+    """Yield a storage's handle. Raise UseAfterFreeError if it is dead or dies in the block."""
     if not storage.alive:
         raise dead_error(storage, operation)
     handle = handle_of(storage)

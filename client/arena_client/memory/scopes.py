@@ -24,14 +24,14 @@ class Scope:
     def __enter__(self) -> Scope:
         try:
             self._state.begin()
-            self._state.make_current()
+            self._runtime.make_current(self._state)
         except KeyboardInterrupt:
             self._state.end(failed=True)
             raise
         return self
 
     def keep(self, *storages: Any) -> Any:
-        """Have these move to the enclosing scope at exit, and return the one, or all as a tuple.
+        """Move storages to the enclosing scope at exit. Return the storage, or a tuple of them.
 
         Under ``reclaim=True`` they may also be the framework's own arrays.
         """
@@ -53,7 +53,7 @@ class Scope:
         with using(kept, "keep()") as this:
             if this.owner.session is not runtime.session:
                 raise ValueError("that storage belongs to another arena")
-            return this.block if this.owner is runtime else 0  # no scope takes an attached one
+            return this.block if this.owner is runtime else 0  # scopes ignore attached arrays
 
     def close(self) -> None:
         """Leave the scope now. Closing it again does nothing."""

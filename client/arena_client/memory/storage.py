@@ -103,7 +103,7 @@ class Storage(_Native):
             return _native.part(self, part.offset - this.offset, part.nbytes, (length,), dtype)
 
     def pin(self) -> None:
-        """Keep the block from every reclaim until a matching ``unpin()``."""
+        """Protect the block from every reclaim until a matching ``unpin()``."""
         with using(self, "pin()") as this:
             this.owner.heap.pin(this.block)
 
@@ -113,7 +113,7 @@ class Storage(_Native):
             this.owner.heap.unpin(this.block, this.owner.site())
 
     def persist(self) -> None:
-        """Keep the block from every scope exit and reset."""
+        """Protect the block from every scope exit and reset."""
         with using(self, "persist()") as this:
             this.owner.heap.persist(this.block)
 
@@ -122,37 +122,15 @@ class Storage(_Native):
         with using(self, "record_stream()") as this:
             exports.use_on(this, stream, may_be_destroyed=False)
 
-    def numpy(self) -> np.ndarray[Any, Any]:
-        """Return a raw view, on the host device."""
-        return exports.as_numpy(handle_of(self))
-
-    def cupy(self) -> Any:
-        """Return a raw view, for use on CuPy's current stream."""
-        return exports.as_cupy(handle_of(self))
-
-    def torch(self) -> Any:
-        """Return a raw view, for use on PyTorch's current stream."""
-        return exports.as_torch(handle_of(self))
+    numpy = exports.as_numpy
+    cupy = exports.as_cupy
+    torch = exports.as_torch
+    __dlpack__ = exports.as_dlpack
+    __dlpack_device__ = exports.dlpack_device
+    __cuda_array_interface__ = property(exports.cuda_array_interface)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         return self.numpy().astype(self.dtype if dtype is None else dtype, copy=bool(copy))
-
-    def __dlpack__(
-        self,
-        *,
-        stream: int | None = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        return exports.as_dlpack(handle_of(self), stream, max_version, dl_device, copy)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return exports.dlpack_device(handle_of(self))
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        return exports.cuda_array_interface(handle_of(self))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a storage cannot be pickled or copied; read() it, or publish() it")
@@ -224,7 +202,7 @@ def copy_of(runtime: Runtime, array: Any, **placement: Any) -> Storage:
     try:
         storage.write(source)
     except BaseException:
-        storage.free()  # the traceback would keep it
+        storage.free()  # or the traceback would keep the block alive
         raise
     return storage
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from arena_client.lifecycle import Event
 from arena_client.runtime import shapes
 from arena_client.runtime.findings_log import FindingsLog
 from arena_client.runtime.listener import Listener
@@ -30,7 +29,7 @@ _log = logging.getLogger("arena")
 
 
 class Runtime(Owner):
-    """Storages and hooks keep it alive. When the last reference goes, its arena is closed.
+    """The state behind an Arena. Storages and hooks keep it alive; collecting it closes the arena.
 
     Attributes:
         resources: What the arena holds, and the callbacks that run when it closes.
@@ -51,7 +50,6 @@ class Runtime(Owner):
         super().__init__(
             engine.heap,
             engine.access,
-            engine.device,
             engine.stream.handle,
             resources.session,
             log,
@@ -108,6 +106,10 @@ class Runtime(Owner):
         scope = self.scope()
         return scope and scope.innermost_open()
 
+    def make_current(self, scope: Any) -> None:
+        """Make a ``ScopeState``, or None, the innermost scope of the calling thread or task."""
+        self.set_scope(scope, scope.id if scope else 0)
+
     def counters(self) -> dict[str, int]:
         return self.heap.reports.counters()
 
@@ -141,7 +143,7 @@ class Runtime(Owner):
         self.log.raise_unraised()
 
     def after_reclaim(self) -> None:
-        """Raise or log whatever the reclaim of a step, a scope or a reset has brought to light."""
+        """Raise or log whatever the reclaim of a step, a scope or a reset has found."""
         if self.heap.usable:
             self.engine.raise_deferred()
             if self.engine.policy.word:
@@ -157,7 +159,7 @@ class Runtime(Owner):
             )
 
     def final_check(self) -> None:
-        """Verify all memory and look for leaks, while the heap can still be asked."""
+        """Verify all memory and look for leaks, before the heap is closed."""
         if self.debug:
             with contextlib.suppress(ArenaError):  # a capture or a failed stream prevents it
                 self.engine.check(self.site())
@@ -194,8 +196,7 @@ class Runtime(Owner):
         if self.life.open:
             if self.debug:
                 self.resources.on_close.append(self.check_unclosed)
-            self.life.apply(Event.DROP)
-            self.resources.alarm.ring()
+            self.listener.close_soon()
 
 
 def _check_at_exit(reference: weakref.ref[Runtime]) -> None:

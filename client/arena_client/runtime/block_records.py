@@ -15,7 +15,7 @@ from arena_core.records import BlockInfo
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """Only death replaces ``info``, so that no other change, on any thread, can undo one."""
+    """One block. Only ``end`` replaces ``info``, so a racing update cannot revive a dead block."""
 
     info: BlockInfo
     streams: list[int]
@@ -30,12 +30,11 @@ class Entry:
 
 
 class BlockRecords(ABC):
-    """Any method may be entered from a finalizer, even in the middle of another."""
+    """A table of blocks. A finalizer may call any method, even in the middle of another."""
 
     def __init__(self, session: Session, device: Device, wake: Callable[[], None]) -> None:
         """``wake`` is called when the memory may no longer be needed."""
         self.entries: dict[int, Entry] = {}
-        self._session = session
         self._life = session.life
         self.device = device
         self._wake = wake
@@ -118,7 +117,7 @@ class BlockRecords(ABC):
 
     def close(self, site: int, step: int) -> list[tuple[int, int]]:
         """End every block, and return the spans that views still hold."""
-        for block in self.entries.copy():  # first, so that none reads as dead with no fate
+        for block in self.entries.copy():  # before closing, so that every dead block has a fate
             self.end(block, "closed", site, step)
         with self._counting:
             self._closed = True

@@ -26,7 +26,7 @@ def _new_sites() -> Sites:
     specs = filter(None, map(importlib.util.find_spec, _OWN_PACKAGES))
     own = [os.path.dirname(spec.origin) + os.sep for spec in specs if spec.origin]
     paths = sysconfig.get_paths()
-    # What only starts a program, or stands between two frames that matter, is never shown either.
+    # Launchers and contextlib's wrappers are left out of reported stacks too.
     own += [os.path.join(paths["stdlib"], name) for name in ("contextlib.py", "runpy.py")]
     own += [os.path.join(paths["scripts"], "arena-broker"), "<frozen "]
     folders = [paths[name] for name in ("stdlib", "purelib", "platlib", "scripts")]
@@ -40,7 +40,7 @@ class FindingsLog:
         self.found: list[Finding] = []  # in debug mode: the first thousand, without repeats
         self._signatures: set[object] = set()
         self._unraised: list[Finding] = []
-        self.quiet = False  # someone else shows the findings
+        self.quiet = False  # set by a caller that prints the findings itself
 
     def show(self, findings: list[Finding]) -> None:
         for finding in () if self.quiet else {each.signature: each for each in findings}.values():
@@ -98,7 +98,7 @@ class FindingsLog:
             self.found.append(finding)
 
     def add(self, corruptions: list[Corruption]) -> None:
-        """Keep corruptions until there is somewhere to raise them."""
+        """Keep corruptions for the next ``raise_unraised``."""
         for finding in map(self.corruption, corruptions):
             self.note(finding)
             if len(self._unraised) < _MOST_FINDINGS:

@@ -1,4 +1,4 @@
-"""Lease mode: the heap runs in this process, over segments that the broker lends it."""
+"""Lease mode: the heap runs in this process, over segments leased from the broker."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ class Listener(ABC):
         self._life = resources.session.life
         self._alarms = (resources.alarm.fd, *more_alarms)
         self._awake = threading.Lock()
-        self._parked = False
+        self._parked = self._dropped = False
 
     @abstractmethod
     def _broker_gone(self, message: str) -> None:
@@ -56,12 +56,17 @@ class Listener(ABC):
         if can_finish and self.resources.released:
             self.thread.join(self._session.timeout)
 
+    def close_soon(self) -> None:
+        """Have the listener close the arena. It does not block, so a finalizer may call it."""
+        self._dropped = self._life.apply(Event.DROP)
+        self.resources.alarm.ring()
+
     def _park(self) -> None:
         """At exit, keep the listener asleep. Python would end it in the middle of native code."""
         if not self._life.inherited:
             self._parked = True
-            if self._life.phase is Phase.CLOSE_DUE:
-                self.resources.close()  # debug mode's final check may still find something
+            if self._dropped:  # run debug mode's final check, or wait if the listener has begun it
+                self.resources.close()
             self._awake.acquire(timeout=_PARK_SECONDS)
 
     def _listen(self) -> None:

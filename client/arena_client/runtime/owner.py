@@ -9,7 +9,6 @@ from arena_client.runtime.protocols import BlockTable
 from arena_client.transport.session import Session
 from arena_core import _native
 from arena_core.access import Access
-from arena_core.devices.base import Device
 from arena_core.errors import ArenaError, UseAfterFreeError
 
 
@@ -22,7 +21,6 @@ class Owner(_native.Allocator):
         self,
         heap: BlockTable,
         access: Access,
-        device: Device,
         stream: int,
         session: Session,
         log: FindingsLog,
@@ -41,7 +39,7 @@ class Owner(_native.Allocator):
         )
         self.heap = heap
         self.access = access
-        self.device = device
+        self.device = access.device
         self.session = session
         self.life = session.life
         self.log = log

@@ -14,7 +14,7 @@ from arena_core.records import BlockInfo, Corruption, Leak
 
 
 class BlockTable(Blocks, Protocol):
-    """What a storage needs."""
+    """The part of a heap that a storage uses."""
 
     @property
     def usable(self) -> bool: ...

@@ -42,7 +42,9 @@ class Attached(Protocol):
 
 
 class Resources:
-    """It has no reference to the runtime, so it can clean up after one that was dropped.
+    """An arena's session, engine and attached buffers.
+
+    It has no reference to the runtime, so it can clean up after the runtime has been collected.
 
     Attributes:
         on_close: Called as closing begins, the latest first.
@@ -95,7 +97,7 @@ class Resources:
 
     def report_close(self) -> None:
         if self._life.connected:
-            # What another thread is mapping or writing to is kept too, until it lets go.
+            # This includes segments that another thread is still mapping or writing to.
             keep = self.session.held.ids()
             keep += set(self.engine.mapped()).difference(keep)
             with contextlib.suppress(ArenaError):
@@ -115,8 +117,8 @@ class Resources:
     def _unmap_idle_attachments(self) -> list[int]:
         unmapped: list[int] = []
         for each in self.attachments.copy():
-            # A finalizer may have got here first. A capture is not waited for, because the
-            # capturing thread may be the caller.
+            # A finalizer may have unmapped it already. One in a capture is skipped and not waited
+            # for, because the capturing thread may be the caller.
             if each.idle and each in self.attachments and not each.captured():
                 self.attachments.discard(each)
                 try:

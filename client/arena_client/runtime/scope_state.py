@@ -42,10 +42,6 @@ class ScopeState:
         if parent:
             parent.inner.add(self)
 
-    def make_current(self) -> None:
-        """Make it the innermost scope of the calling thread or task."""
-        self.runtime.set_scope(self, self.id)
-
     def end(self, *, failed: bool) -> None:
         if not self.open:
             return
@@ -56,7 +52,7 @@ class ScopeState:
             )
         try:
             if runtime.heap.usable:
-                with contextlib.suppress(ScopeError):  # an interrupted exit had got this far
+                with contextlib.suppress(ScopeError):  # an interrupted exit already ended it
                     runtime.heap.scopes.exit(self.id, failed, runtime.site(), False)
         except BrokerUnavailableError:
             self._leave()
@@ -70,7 +66,7 @@ class ScopeState:
             runtime.after_reclaim()
 
     def end_if_overdue(self) -> None:
-        """Finish an exit that a scope inside it, or Ctrl-C, held up."""
+        """Finish an exit that was delayed by an open inner scope or by Ctrl-C."""
         if self.overdue and not self.inner:
             self.end(failed=True)
 
@@ -82,7 +78,7 @@ class ScopeState:
             if scope.open:
                 break
             scope = scope.parent
-            self.runtime.set_scope(scope, scope.id if scope else 0)
+            self.runtime.make_current(scope)
         return scope
 
     def _leave(self) -> None:
@@ -90,7 +86,7 @@ class ScopeState:
             parent.inner.discard(self)
         self.open = False
         if self.runtime.scope() is self:
-            self.runtime.set_scope(parent, parent.id if parent else 0)
+            self.runtime.make_current(parent)
         if parent:
             parent.end_if_overdue()
 

@@ -18,7 +18,7 @@ _LONGEST_SOURCE = 200
 
 
 class Rows:
-    """It remembers only live blocks, segments, sites and findings.
+    """Formats a trace's rows. It remembers only live blocks, segments, sites and findings.
 
     Attributes:
         any_work: Whether there has been an allocation or a step.
@@ -46,7 +46,7 @@ class Rows:
         return "".join(rows)
 
     def add_events(self, events: Iterable[Event]) -> None:
-        """What happened while recording was starting may come twice, or only as its end."""
+        """Add rows. Around the start of recording, skip repeated events and unmatched frees."""
         ids, add = self._ids, self._pending.append
         for kind, block, address, size, site in events:
             if kind == ALLOC and block not in ids:

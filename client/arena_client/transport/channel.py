@@ -49,7 +49,7 @@ def method_for(reply: type) -> str:
     return reply.__name__.removesuffix("Response")
 
 
-def _keep_for_ever(thing: object) -> None:
+def _leak(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
@@ -57,9 +57,9 @@ class Channel:
     def __init__(self, path: Path, timeout: float) -> None:
         self.path = path
         self.notices: socket.socket | None = None
-        self._fetching = threading.RLock()
-        self._stubs: dict[bool, tuple[grpc.Channel, Any]] = {}  # the main thread's, and the rest's
-        self._dialling = threading.RLock()
+        self._link_lock = threading.RLock()
+        self._stubs: dict[bool, tuple[grpc.Channel, Any]] = {}  # by whether for the main thread
+        self._stubs_lock = threading.RLock()
         self._closed = False
         with gate:
             self._link = open_link(path, timeout)
@@ -73,11 +73,14 @@ class Channel:
             raise
         self.ticket, self.boot_id = greeting.ticket, greeting.boot_id
 
+    def _gone(self) -> NoAnswerError:
+        return NoAnswerError(f"the broker at {self.path} has gone away")
+
     def _stub(self, main: bool) -> Any:
-        """Ctrl-C can leave a gRPC channel locked for ever, so the main thread shares with none."""
-        with self._dialling:
+        """The main thread has its own gRPC channel, because Ctrl-C can leave one locked."""
+        with self._stubs_lock:
             if self._closed:
-                raise NoAnswerError(f"the broker at {self.path} has gone away")
+                raise self._gone()
             if main not in self._stubs:
                 channel = grpc.insecure_channel(
                     addresses.grpc_target(self.path), addresses.GRPC_OPTIONS
@@ -109,22 +112,22 @@ class Channel:
             except ValueError:
                 if not self._closed:
                     raise
-                error = NoAnswerError(f"the broker at {self.path} has gone away")
+                error = self._gone()
             except (KeyboardInterrupt, SystemExit):
-                _keep_for_ever(self._stubs.pop(main, None))  # even closing it might hang
+                _leak(self._stubs.pop(main, None))  # even closing it might hang
                 raise
         try:
-            raise error  # out here, so that it keeps no gRPC object alive for a fork to copy
+            raise error  # outside `except`, so that it refers to no gRPC object
         finally:
-            del error  # or its traceback would keep every caller's variables until a collection
+            del error  # breaks a cycle that would keep the callers' variables alive
 
     def fetch(self, request: link_pb2.Fetch) -> list[int]:
         """Return descriptors. The caller holds the fork gate until it has closed or kept them."""
-        with self._fetching:
+        with self._link_lock:
             try:
                 self._link.send(request.SerializeToString())
             except OSError:
-                raise NoAnswerError(f"the broker at {self.path} has gone away") from None
+                raise self._gone() from None
             while True:
                 packet, fds = self._receive()
                 answer = link_pb2.Fetched.FromString(packet)
@@ -152,24 +155,24 @@ class Channel:
         except OSError:
             packet, extras = b"", []
         if not packet:
-            raise NoAnswerError(f"the broker at {self.path} has gone away")
+            raise self._gone()
         for _, _, data in extras:
             fds.frombytes(data)
         return packet, list(fds)
 
     def close(self) -> None:
         with gate:
-            with self._dialling:
+            with self._stubs_lock:
                 self._closed = True
             for channel, _ in list(self._stubs.values()):
                 channel.close()
             with contextlib.suppress(OSError):
                 self._link.shutdown(socket.SHUT_RDWR)
-            with self._fetching:
+            with self._link_lock:
                 self._close_sockets()
 
     def disown(self) -> None:
-        _keep_for_ever(self)  # closing or collecting an inherited channel hangs the child
+        _leak(self)  # closing or collecting an inherited channel hangs the child
         self._close_sockets()
 
     def _close_sockets(self) -> None:

@@ -17,7 +17,7 @@ from arena_proto import addresses
 def find_broker(environ: Mapping[str, str], device: str | int | None = None) -> Path:
     """Return the socket of the broker for ``device``, or for the GPU that this process is on.
 
-    With no broker for any GPU, or no GPU in sight, that is the host's broker.
+    With no broker for any GPU, or no visible GPU, that is the host's broker.
     """
     if device is None and (given := environ.get("ARENA_BROKER_SOCKET")):
         return addresses.socket_path(given)
@@ -52,7 +52,7 @@ def brokers(environ: Mapping[str, str]) -> dict[str, Path]:
     for directory in _directories(environ):
         if not os.path.isdir(directory):  # unlike Path.is_dir, false under another user's folder
             continue
-        # Any user can make a directory in /tmp. One that the operator chose is theirs to judge.
+        # Any user can make a directory in /tmp. A directory set by the operator is trusted.
         if directory.parent == Path("/tmp") and (reason := addresses.why_unsafe(directory)):
             raise BrokerUnavailableError(f"not looking for a broker there, because {reason}")
         for path in sorted((*directory.glob("host.sock"), *directory.glob("GPU-*.sock"))):
@@ -71,7 +71,7 @@ def _listening(path: Path) -> bool:
         with gate, open_link(path, timeout=1.0):
             return True
     except BrokerUnavailableError as error:
-        # One that is busy or another user's is still the one meant, and connect() will explain.
+        # A broker that is busy or another user's still counts. connect() reports the problem.
         return isinstance(error.__context__, PermissionError | BlockingIOError | TimeoutError)
 
 
@@ -86,6 +86,6 @@ def _own_gpu(environ: Mapping[str, str]) -> str:
     chosen = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
     if not chosen and int(driver("cuCtxGetCurrent")):
         chosen = int(driver("cuCtxGetDevice"))
-    # GPU 0 is also what a process is on before it has chosen, so the rank goes before it.
+    # A process that has chosen no GPU also reports GPU 0, so LOCAL_RANK overrides a 0.
     rank = environ.get("LOCAL_RANK", "")
     return uuids[chosen or (int(rank) % len(uuids) if rank.isdecimal() else 0)]

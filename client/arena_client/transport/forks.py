@@ -21,7 +21,7 @@ class Inherited(Protocol):
 
 
 class _Gate:
-    """Held around every use of gRPC, and wherever descriptors are about."""
+    """Delays forks. Held around each use of gRPC, and while a descriptor is not yet tracked."""
 
     def __init__(self) -> None:
         self.watched: weakref.WeakSet[Inherited] = weakref.WeakSet()

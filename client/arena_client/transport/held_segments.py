@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from arena_proto import arena_pb2 as pb
 
 
 class HeldSegments:
-    """What a new broker is told, and what the present one is told after an answer was lost.
+    """It is sent to a restarted broker, and to the present one after a reply was lost.
 
     Attributes:
-        lock: Keeps the record still while it is being declared.
-        doubtful: The broker may count something that is not here.
+        lock: Held to change the record, and while it is being sent.
+        doubtful: A reply was lost, so the broker may count a segment that is not listed here.
+        calls_in_flight: Calls that add or return segments. The two records may differ meanwhile.
     """
 
     def __init__(self) -> None:
@@ -24,7 +24,7 @@ class HeldSegments:
         self.doubtful = False
         self.leased: list[pb.Segment] = []
         self.attached: list[pb.Segment] = []  # one for each hold, drafts included
-        self._changes: set[object] = set()
+        self.calls_in_flight: set[object] = set()
 
     def ids(self) -> list[int]:
         return [segment.id for segment in self.leased + self.attached]
@@ -46,18 +46,3 @@ class HeldSegments:
             with self.lock:
                 self.leased = list(itertools.filterfalse(ends, self.leased))
                 self.attached = list(itertools.filterfalse(ends, self.attached))
-
-    @contextlib.contextmanager
-    def changing(self) -> Iterator[None]:
-        """Mark a time in which this record and the broker's are expected to differ."""
-        change = object()
-        try:
-            with self.lock:
-                self._changes.add(change)
-            yield
-        finally:
-            self._changes.discard(change)
-
-    @property
-    def steady(self) -> bool:
-        return not self._changes

@@ -1,4 +1,4 @@
-"""An arena's standing with the broker: its token and its segments, across broker restarts."""
+"""An arena's connection to its broker. It keeps the token and the segments across restarts."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Generic, TypeVar
+from typing import Any, BinaryIO, Generic, TypeVar, cast
 
 from arena_client.lifecycle import Event, Lifecycle, Link, Phase
 from arena_client.transport.channel import Channel, Reply, method_for
@@ -39,7 +39,7 @@ class Acquired(Generic[Granting]):
 
 
 class Session:
-    """Any thread may use it.
+    """Makes an arena's calls, and tracks the segments that it holds. Any thread may use it.
 
     Attributes:
         wake: Called when there is something for the arena's listener to do.
@@ -126,13 +126,12 @@ class Session:
             nbytes: How much memory the call may touch.
             waits: Whether it may wait for other clients' memory.
             consume: Reads a streamed reply.
-            channel: For a call that only one run of the broker can make sense of.
+            channel: Sends the call to this run of the broker only, and never to a restarted one.
         """
         deadline = time.monotonic() + self.timeout
         channel = channel or self._await_broker(deadline)
-        return self._send(
-            channel, request, reply, deadline + self._allowance(nbytes, waits), consume
-        )
+        deadline += self._allowance(nbytes, waits)
+        return self._send(channel, request, reply, deadline, consume)
 
     def _allowance(self, nbytes: int, waits: bool) -> float:
         return nbytes / _SLOWEST_BYTES_PER_SECOND + 3 * self.terms.trim_wait_seconds * waits
@@ -149,8 +148,7 @@ class Session:
             request.token = self.token
         self.rpcs += 1
         timeout = min(max(deadline - time.monotonic(), _POLL_SECONDS), 1e6)
-        answer: Reply = channel.call(method_for(reply), request, timeout, consume)
-        return answer
+        return cast(Reply, channel.call(method_for(reply), request, timeout, consume))
 
     def _await_broker(self, deadline: float) -> Channel:
         while True:
@@ -174,7 +172,7 @@ class Session:
     ) -> Iterator[Acquired[Granting]]:
         """Make a call that grants a segment, to be mapped in the block.
 
-        It rides out a restart of the broker. If the block raises, the segment is returned.
+        It retries while the broker restarts. If the block raises, the segment is returned.
         """
         allowance = self._allowance(nbytes, waits=reply is not pb.AttachResponse)
         deadline, renewed = time.monotonic() + self.timeout, False
@@ -231,18 +229,18 @@ class Session:
                 os.close(fd)
 
     def give_back(self, segment_ids: Sequence[int]) -> None:
-        """Return unmapped segments. It never raises: the broker hears later, if not now."""
+        """Return unmapped segments. It never raises: after a failure, ``reconcile`` returns them."""
         if not segment_ids:
             return
         with contextlib.suppress(ArenaError), self._changing():
-            with self.held.lock:  # a new broker is either told of a hold or asked to end it
+            with self.held.lock:  # if resume() has listed it, the new broker gets this call
                 self.held.forget(segment_ids)
                 channel = self.channel if self.life.connected else None
             if channel:
                 request = pb.ReturnSegmentsRequest(segment_ids=segment_ids)
                 self.call(request, pb.ReturnSegmentsResponse, channel=channel)
         if not self.held.ids():
-            self.wake()  # it may have been all that a closed arena was waiting for
+            self.wake()  # a closed arena can end now
 
     def forget(self, segment_id: int) -> None:
         """Note that the broker has ended a hold."""
@@ -253,22 +251,27 @@ class Session:
         """Return a segment whose use failed, without waiting again for a silent broker."""
         if isinstance(error, NoAnswerError | KeyboardInterrupt):
             self.held.forget([segment_id])
-            self._doubt()
+            self._request_reconcile()
         else:
             self.give_back([segment_id])
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        """Goes round a call that changes what is held, and whose answer may be lost."""
+        """Wrap a call that adds or returns segments, and note if its reply is lost."""
+        call = object()
         try:
-            with self.held.changing():
+            try:
+                with self.held.lock:
+                    self.held.calls_in_flight.add(call)
                 yield
+            finally:  # first, since the listener reconciles only when no call is in flight
+                self.held.calls_in_flight.discard(call)
         except BaseException as error:
             if isinstance(error, NoAnswerError) or not isinstance(error, ArenaError):
-                self._doubt()
+                self._request_reconcile()
             raise
 
-    def _doubt(self) -> None:
+    def _request_reconcile(self) -> None:
         with self.held.lock:
             self.held.doubtful = True
         self.wake()
@@ -279,14 +282,12 @@ class Session:
         if not held.doubtful:
             return
         with held.lock, contextlib.suppress(ArenaError):
-            if held.doubtful and held.steady and self.life.connected:
+            if held.doubtful and not held.calls_in_flight and self.life.connected:
                 kept = pb.ReturnSegmentsRequest.Held(segment_ids=held.ids())
                 request = pb.ReturnSegmentsRequest(all_except=kept)
                 deadline = deadline or time.monotonic() + self.timeout
                 self._send(self.channel, request, pb.ReturnSegmentsResponse, deadline)
                 held.doubtful = False
-
-    # The end.
 
     def end(self) -> None:
         self.life.apply(Event.END)

@@ -1,6 +1,6 @@
 """What an arena and a broker need from a device.
 
-Streams are named by integer handles here. Nothing takes a lock of the arena's.
+Streams are named by integer handles here. No method takes any of an arena's locks.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from arena_core._native import Heap
+from arena_core._native import Heap, HeapOptions
 from arena_core.errors import ArenaError
 from arena_core.policy import Policy
 
@@ -105,7 +105,7 @@ class Device(ABC):
 
     @abstractmethod
     def destroy(self, segment: Segment, *, revoke: bool) -> None:
-        """Let go of a segment. With ``revoke``, also take it from whoever still maps it."""
+        """Release a segment. With ``revoke``, also free it under processes that still map it."""
 
     @abstractmethod
     def memory(self) -> tuple[int, int]:
@@ -144,7 +144,7 @@ class Device(ABC):
 
     @abstractmethod
     def handle_of(self, stream: object, *, allocating: bool = False) -> int:
-        """Return the handle of a stream object of ours or of a framework's."""
+        """Return the handle of an arena's or a framework's stream."""
 
     def owner_of(self, stream: object, handle: int) -> object:
         """Return an object that keeps the stream from being destroyed, or None."""
@@ -191,11 +191,11 @@ class Device(ABC):
         """Copy between ranges that do not overlap: on the stream on CUDA, at once on the host."""
 
     @abstractmethod
-    def new_heap(self, stream: int, policy: Policy, seed: int) -> tuple[Heap, Callable[[], None]]:
+    def new_heap(self, options: HeapOptions, policy: Policy) -> tuple[Heap, Callable[[], None]]:
         """Return a heap, and what to call once it is closed and its streams are done."""
 
     def raise_deferred(self, heap: Heap) -> None:  # noqa: B027
-        """Raise the first error that the heap met where it could raise none."""
+        """Raise the first device error that the heap recorded in a call that cannot raise."""
 
 
 def shortest_period(pattern: bytes) -> bytes:

@@ -6,6 +6,7 @@ import ctypes
 import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TypeVar
 
 from arena_client.runtime.rpc.heap import RemoteHeap
@@ -113,20 +114,15 @@ class RemoteEngine:
         self._last_streams: list[int] = []
 
     def alloc(self, size: int, stream: int, scope: int, site: int, flags: int) -> tuple[int, int]:
-        return self._retry_after_trim(
-            size, lambda: self.heap.alloc(size, stream, scope, site, flags)
-        )
+        attempt = partial(self.heap.alloc, size, stream, scope, site, flags)
+        return self._retry_after_trim(size, attempt)
 
     def reserve(self, size: int) -> None:
-        def ask() -> None:
-            self.heap.call(
-                pb.ReserveRequest(size=size), pb.ReserveResponse, nbytes=size, waits=True
-            )
-
-        self._retry_after_trim(size, ask)
+        ask = partial(self.heap.call, kind=pb.ReserveResponse, nbytes=size, waits=True)
+        self._retry_after_trim(size, lambda: ask(pb.ReserveRequest(size=size)))
 
     def _retry_after_trim(self, size: int, attempt: Callable[[], T]) -> T:
-        """Try once more after handing back all that only this side can."""
+        """If memory is short, release this process's garbage and idle segments, and try again."""
         try:
             return attempt()
         except OutOfMemoryError:
@@ -139,13 +135,11 @@ class RemoteEngine:
             return attempt()
         except OutOfMemoryError as refusal:
             if self.policy.debug and refusal.over_quota:
-                self._name_sites(refusal)
+                # The broker knows call sites only by number, so they are named here.
+                blocks = self.heap.reports.live_blocks()
+                refusal.holders = tuple(top_holders(blocks, self._name_holder))
+                refusal.args = (f"{refusal}. By call site: {format_holders(refusal.holders)}",)
             raise
-
-    def _name_sites(self, refusal: OutOfMemoryError) -> None:
-        """Replace the holders with call sites, which the broker knows only by number."""
-        refusal.holders = tuple(top_holders(self.heap.reports.live_blocks(), self._name_holder))
-        refusal.args = (f"{refusal}. By call site: {format_holders(refusal.holders)}",)
 
     def trim(self, enough: int = 0, *, spare_reserved: bool = False) -> int:
         streams = [self.stream.handle, *self.heap.known_streams()]
@@ -161,9 +155,8 @@ class RemoteEngine:
         if self.heap.capturing(self.stream.handle):
             raise CaptureError("memory cannot be checked during a capture")
         self.device.synchronize(None)
-        self.heap.call(
-            pb.CheckRequest(site=site), pb.CheckResponse, nbytes=self._session.terms.quota
-        )
+        quota = self._session.terms.quota
+        self.heap.call(pb.CheckRequest(site=site), pb.CheckResponse, nbytes=quota)
 
     def corruptions(self) -> list[Corruption]:
         found, self.heap.corruptions = self.heap.corruptions, []
@@ -174,14 +167,14 @@ class RemoteEngine:
         return [Leak(each.site, each.nbytes, each.steps, each.bytes_per_step) for each in found]
 
     def raise_deferred(self) -> None:
-        """The broker's replies have carried its errors already."""
+        """Nothing to do: the broker's replies carry its device errors."""
 
     def mapped(self) -> list[int]:
         return list(self.heap.mirror.space.mappings)
 
     def close(self, site: int = 0) -> None:
         await_streams(self.device, [self.stream.handle, *self.heap.known_streams()])
-        with self.heap.turn:
+        with self.heap.call_lock:
             self._last_streams = self.heap.known_streams()
             self.heap.mirror.unmap_except(self.heap.close(site, self.heap.step))
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from itertools import filterfalse
 from typing import Any, cast
 
 from arena_client.runtime.block_records import BlockRecords, Entry
@@ -31,18 +32,19 @@ _UNDECLARED = "in rpc mode, a capture must be declared with arena.capture()"
 class RemoteHeap(BlockRecords):
     def __init__(self, session: Session, device: Device, wake: Callable[[], None]) -> None:
         super().__init__(session, device, wake)
+        self._session = session
         self.mirror = Mirror(session, device)
         self.corruptions: list[Corruption] = []
         self.step = 0
         # One call at a time, so that replies are applied in the order in which they were made.
-        self.turn = threading.RLock()
+        self.call_lock = threading.RLock()
         self._calling = False
         self.outbox = Outbox(self.entries)
-        # For each stream, its blocks that are live or viewed: the dead may be many, and referenced.
+        # Each stream's live or viewed blocks. This saves scanning `entries`, which has dead ones.
         self._users: dict[int, set[int]] = {}
         self.open_scopes: dict[int, tuple[str, int, bool]] = {}  # name, depth, whether it is a step
         self.declared_capture = False
-        # Those of the blocks that died in that capture, when no stream could be waited for.
+        # The streams of blocks that died during that capture, which could not be waited for.
         self.undrained: set[int] = set()
         self.skipped: list[int] = []
 
@@ -50,8 +52,8 @@ class RemoteHeap(BlockRecords):
 
     @contextlib.contextmanager
     def calling(self, deferred: pb.Deferred) -> Iterator[None]:
-        """Take the turn, and fill a request's ``deferred``."""
-        with self.turn:
+        """Take the call lock, and fill a request's ``deferred``."""
+        with self.call_lock:
             self._life.raise_failure()
             if not self.usable:
                 raise ArenaError("the arena is closed")
@@ -64,7 +66,7 @@ class RemoteHeap(BlockRecords):
                 self.outbox.take(deferred, self._done)
                 yield
             except (NoAnswerError, KeyboardInterrupt) as error:
-                # The call may have reclaimed blocks, and there is no telling which.
+                # The call may have reclaimed blocks, and this side cannot tell which.
                 cause = error if isinstance(error, NoAnswerError) else "a call was interrupted"
                 self._life.lose(f"this rpc arena is lost: {cause}")
                 self._wake()
@@ -73,8 +75,8 @@ class RemoteHeap(BlockRecords):
                 self._calling = outer
 
     def call(self, request: Any, kind: type[Reply], **options: Any) -> Reply:
-        with self.turn:
-            # Its segments would be mapped before those of the reply that it has overtaken.
+        with self.call_lock:
+            # Its segments would be mapped before those of the call that it has interrupted.
             if self._calling and kind in _CHANGES_LAYOUT:
                 raise ArenaError(
                     "in rpc mode, a finalizer or signal handler cannot allocate or trim while it "
@@ -102,14 +104,13 @@ class RemoteHeap(BlockRecords):
             self.undrained.update(streams)
             return True
         try:
-            return not any(map(self.device.capturing, streams)) and all(
-                map(self.device.idle, streams)
-            )
+            device = self.device
+            return not any(map(device.capturing, streams)) and all(map(device.idle, streams))
         except ArenaError:
             return False
 
     def drain(self) -> None:
-        """Wait for this process's work on the arena. Never called with the turn held."""
+        """Wait for this process's work on the arena. Never called with the call lock held."""
         if self._cannot_wait:
             return
         streams = self.known_streams()
@@ -145,8 +146,10 @@ class RemoteHeap(BlockRecords):
 
     def reclaim(self, request: Any, kind: type[Any], fate: str, **more: str | int) -> list[int]:
         self.drain()
-        with self.turn:
-            reply = self.call(request, kind, nbytes=self._reserved_bytes())
+        with self.call_lock:
+            poisoned = self._session.terms.poison != pb.POISON_OFF
+            nbytes = sum(each.size for each in self.mirror.space.all()) if poisoned else 0
+            reply = self.call(request, kind, nbytes=nbytes)
             for block in reply.effects.dead:
                 if self._cannot_wait and (entry := self.entries.get(block)):
                     self.undrained.update(entry.streams)
@@ -155,10 +158,6 @@ class RemoteHeap(BlockRecords):
             self.step = getattr(reply, "step", self.step)
         return list(reply.effects.dead)
 
-    def _reserved_bytes(self) -> int:
-        poisoned = self._session.terms.poison != pb.POISON_OFF
-        return sum(each.size for each in self.mirror.space.all()) if poisoned else 0
-
     # Blocks.
 
     def alloc(self, size: int, stream: int, scope: int, site: int, flags: int) -> tuple[int, int]:
@@ -166,7 +165,7 @@ class RemoteHeap(BlockRecords):
         request = pb.AllocRequest(sizes=[size], scope_id=scope, persistent=persistent, site=site)
         if not self.declared_capture and self.device.capturing(stream):
             raise CaptureError(_UNDECLARED)
-        with self.turn:
+        with self.call_lock:
             reply = self.call(request, pb.AllocResponse, nbytes=size, waits=True)
             block, address = reply.block_ids[0], self.mirror.local(reply.addresses[0])
             info = BlockInfo(
@@ -183,15 +182,15 @@ class RemoteHeap(BlockRecords):
             return
         entry = self.entries[block]
         streams = self._release(entry, site, dropped=False)
-        # It may not wait or raise, so it is sent now only if nothing stands in the way.
-        if self.turn.acquire(blocking=False):
+        # free() must not wait or raise, so the release is sent now only if that needs no wait.
+        if self.call_lock.acquire(blocking=False):
             try:
                 if not self._calling and self._done(streams):
                     self.call(pb.FreeRequest(), pb.FreeResponse, nbytes=entry.info.size)
             except ArenaError:
                 pass
             finally:
-                self.turn.release()
+                self.call_lock.release()
 
     def drop(self, block: int, site: int) -> None:
         if self.alive(block):
@@ -211,29 +210,26 @@ class RemoteHeap(BlockRecords):
     def add_view(self, block: int, site: int) -> bool:
         if not self.usable:
             return False
-        with self.turn:  # a reclaim in flight must not overtake the news of this view
+        with self.call_lock:  # so that the broker learns of the view before any later reclaim
             if added := super().add_view(block, site):
-                self._note_views(block)
+                self.outbox.views_changed.add(block)
         return added
 
     def drop_view(self, block: int) -> None:
         entry = self.entries[block]
         super().drop_view(block)
         self._leave_streams(entry)
-        self._note_views(block)
-
-    def _note_views(self, block: int) -> None:
         if self.usable:
             self.outbox.views_changed.add(block)
 
     def pin(self, block: int) -> None:
-        with self.turn:
+        with self.call_lock:
             self.call(pb.PinRequest(block_id=block), pb.PinResponse)
             self.entries[block].pins += 1
 
     def unpin(self, block: int, site: int) -> None:
         self.reclaim(pb.UnpinRequest(block_id=block, site=site), pb.UnpinResponse, "freed")
-        with self.turn:
+        with self.call_lock:
             self.entries[block].pins -= 1
 
     def persist(self, block: int) -> None:
@@ -243,9 +239,9 @@ class RemoteHeap(BlockRecords):
         return self.declared_capture or super().capturing(stream)
 
     def collect(self) -> None:
-        """The broker has done that by the time it replies."""
+        """Nothing to do: the broker collects before it replies."""
 
-    # The other concerns are made on demand. As members they would form a reference cycle.
+    # These parts are made on demand, because as members they would form a reference cycle.
 
     @property
     def scopes(self) -> RemoteScopes:
@@ -264,23 +260,22 @@ class RemoteHeap(BlockRecords):
         return found._replace(block=found.block and self.with_views(found.block))
 
     def with_views(self, block: BlockInfo) -> BlockInfo:
-        """Add what only this side knows."""
+        """Add the block's raw views, which the broker does not record."""
         own = self.info(block.id)
         return block._replace(viewed=own.viewed, view_site=own.view_site) if own else block
 
 
-class RemoteScopes:
+class _Part:
     def __init__(self, heap: RemoteHeap) -> None:
         self._heap = heap
 
+
+class RemoteScopes(_Part):
     def enter(self, parent: int, name: str, step: bool, reclaim: bool) -> int:
         request = pb.EnterScopeRequest(parent_id=parent, name=name, step=step)
-        scope: int = self._heap.call(request, pb.EnterScopeResponse).scope_id
-        self._heap.open_scopes[scope] = (
-            name,
-            self._heap.open_scopes[parent][1] + 1 if parent else 0,
-            step,
-        )
+        scope = self._heap.call(request, pb.EnterScopeResponse).scope_id
+        scopes = self._heap.open_scopes
+        scopes[scope] = name, scopes[parent][1] + 1 if parent else 0, step
         return scope
 
     def keep(self, scope: int, block: int) -> None:
@@ -302,29 +297,22 @@ class RemoteScopes:
         self._heap.call(pb.MarkStepBoundaryRequest(), pb.MarkStepBoundaryResponse)
 
 
-class RemoteCaptures:
-    def __init__(self, heap: RemoteHeap) -> None:
-        self._heap = heap
-
+class RemoteCaptures(_Part):
     def begin(self) -> int:
-        with contextlib.suppress(CaptureError):  # the framework has begun, and has drained
+        with contextlib.suppress(CaptureError):  # a framework began it, after its own wait
             self._heap.drain()
-        with self._heap.turn:
-            capture: int = self._heap.call(
-                pb.BeginCaptureRequest(), pb.BeginCaptureResponse
-            ).capture_id
+        with self._heap.call_lock:
+            reply = self._heap.call(pb.BeginCaptureRequest(), pb.BeginCaptureResponse)
             self._heap.declared_capture = True
-        return capture
+        return reply.capture_id
 
     def end(self) -> None:
         # The broker is about to poison and reissue what died, and a stream outside the graph may
         # still be using that.
         with contextlib.suppress(ArenaError):
-            streams = self._heap.awaited_streams()
-            self._heap.device.synchronize(
-                [each for each in streams if not self._heap.device.capturing(each)]
-            )
-        with self._heap.turn:
+            device = self._heap.device
+            device.synchronize(list(filterfalse(device.capturing, self._heap.awaited_streams())))
+        with self._heap.call_lock:
             reply = self._heap.call(pb.EndCaptureRequest(), pb.EndCaptureResponse)
             self._heap.declared_capture = False
             self._heap.undrained.clear()
@@ -340,19 +328,16 @@ class RemoteCaptures:
         return skipped
 
 
-class RemoteReports:
-    def __init__(self, heap: RemoteHeap) -> None:
-        self._heap = heap
-
+class RemoteReports(_Part):
     def blocks_at(self, address: int) -> list[BlockInfo]:
-        with self._heap.turn:
+        with self._heap.call_lock:
             return self._blocks(pb.InspectRequest(address=self._heap.mirror.remote(address)))
 
     def live_blocks(self) -> list[BlockInfo]:
         return self._blocks(pb.InspectRequest(live_blocks=True))
 
     def _blocks(self, request: pb.InspectRequest) -> list[BlockInfo]:
-        with self._heap.turn:
+        with self._heap.call_lock:
             found = self._heap.call(request, pb.InspectResponse).blocks
             return [self._heap.with_views(self._heap.mirror.block(each)) for each in found]
 
@@ -361,7 +346,7 @@ class RemoteReports:
         return [each.describe() for each in entries if each.views and each.info.fate != "live"]
 
     def counters(self) -> dict[str, int]:
-        with self._heap.turn:
+        with self._heap.call_lock:
             stats = self._heap.call(pb.GetStatsRequest(), pb.GetStatsResponse).stats
             waiting = self._heap.outbox.waiting.copy().values()
         counters = {name: int(getattr(stats, name)) for name in COUNTERS}

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 
 from arena_client.transport.session import Session
 from arena_core.address_space import AddressSpace, Mapping, Region
 from arena_core.devices.base import Device
-from arena_core.errors import DeviceError
 from arena_core.records import BlockInfo, Corruption
 from arena_proto import arena_pb2 as pb
 
@@ -37,9 +35,7 @@ class Mirror:
         self._unmap(self.space.outside(held))
 
     def _unmap(self, mappings: list[Mapping]) -> None:
-        for mapping in mappings:
-            with contextlib.suppress(DeviceError):
-                self.space.unmap(mapping)
+        self.space.discard(mappings)
         if mappings:
             self._regions = {at: region for at, region in self._regions.items() if region.ends}
 
@@ -64,6 +60,6 @@ class Mirror:
         block = self.block(message.block) if message.HasField("block") else None
         if not block:
             return Corruption(message.overrun, self.local(message.address), None, message.site)
-        # By its distance from the block, since the segment may have been unmapped by now.
+        # The address is found from the block's, since its segment may be unmapped by now.
         address = block.address + message.address - message.block.address
         return Corruption(message.overrun, address, block, message.site)

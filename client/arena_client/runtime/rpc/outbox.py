@@ -1,4 +1,4 @@
-"""What an rpc client saves up for its next call."""
+"""Frees, keeps and view changes that an rpc client sends with its next call."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Release(NamedTuple):
 
 
 class Outbox:
-    """Anything may add to the queues at any time. Only the thread that is calling takes."""
+    """Any thread or finalizer may add to the queues. ``take`` needs the heap's call lock."""
 
     def __init__(self, entries: dict[int, Entry]) -> None:
         self.releases: deque[Release] = deque()
@@ -51,11 +51,9 @@ class Outbox:
             into.keeps.add(scope_id=scope, block_id=block)
         known_done = functools.cache(done) if self.releases else done
         for _ in range(min(len(self.releases), limits.BATCH)):
-            release = self.releases.popleft()
-            if known_done(release.streams):
-                self.waiting.pop(release.block, None)
-                into.releases.add(
-                    block_id=release.block, dropped=release.dropped, site=release.site
-                )
+            block, dropped, site, streams = release = self.releases.popleft()
+            if known_done(streams):
+                self.waiting.pop(block, None)
+                into.releases.add(block_id=block, dropped=dropped, site=site)
             else:
                 self.releases.append(release)

@@ -17,10 +17,7 @@ _COUNTERS_THAT_LAST = ("peak_", "allocations", "step", "stale_", "poison_", "ski
 
 class RpcRuntime(Runtime):
     mode = "rpc"
-
-    def __init__(self, listener: Listener, log: FindingsLog) -> None:
-        self._final_counters = dict.fromkeys(COUNTERS, 0)  # a closed arena cannot ask the broker
-        super().__init__(listener, log)
+    _final_counters = dict.fromkeys(COUNTERS, 0)  # a closed arena cannot ask the broker
 
     @classmethod
     def open(cls, session: Session, device: Device, policy: Policy) -> RpcRuntime:
@@ -34,7 +31,8 @@ class RpcRuntime(Runtime):
     def final_check(self) -> None:
         super().final_check()
         counters = self.heap.reports.counters().items()
-        self._final_counters |= {k: n for k, n in counters if k.startswith(_COUNTERS_THAT_LAST)}
+        lasting = {name: n for name, n in counters if name.startswith(_COUNTERS_THAT_LAST)}
+        self._final_counters = dict.fromkeys(COUNTERS, 0) | lasting
 
 
 class _RpcListener(Listener):

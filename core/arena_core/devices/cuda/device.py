@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from arena_core import _native
+from arena_core._native import Heap, HeapOptions, fill_words
 from arena_core.devices.base import EVERY_STREAM, Stream, shortest_period
 from arena_core.devices.cuda.driver import (
     CAPTURE_IMPLICIT,
@@ -39,14 +39,11 @@ class CudaStream(Stream):
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        with context.bound() as driver:
-            flags = driver.api.CUstream_flags.CU_STREAM_NON_BLOCKING
-            self.handle = self.ptr = int(driver("cuStreamCreate", flags))
-        weakref.finalize(self, _destroy_stream, context, self.handle).atexit = False
+        self.handle = self.ptr = context.new_stream()
+        weakref.finalize(self, _release, context, "cuStreamDestroy", self.handle).atexit = False
 
     def synchronize(self) -> None:
-        with self._context.bound() as driver:
-            driver("cuStreamSynchronize", self.handle)
+        self._context.call("cuStreamSynchronize", self.handle)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
@@ -55,9 +52,9 @@ class CudaStream(Stream):
         return f"<CUDA stream {self.handle:#x}>"
 
 
-def _destroy_stream(context: Context, handle: int) -> None:
-    with contextlib.suppress(ArenaError), context.bound() as driver:
-        driver("cuStreamDestroy", handle)
+def _release(context: Context, function: str, handle: int) -> None:
+    with contextlib.suppress(ArenaError):
+        context.call(function, handle)
 
 
 @contextlib.contextmanager
@@ -98,8 +95,7 @@ class CudaDevice(CudaSegments):
         total = int(self.driver("cuDeviceTotalMem", self._device))
         if not self.context.retained:
             return total, total
-        with self.context.bound() as driver:
-            return int(driver("cuMemGetInfo")[0]), total
+        return int(self.context.call("cuMemGetInfo")[0]), total
 
     def verify(self) -> None:
         if self.context.retained:
@@ -138,9 +134,8 @@ class CudaDevice(CudaSegments):
         return next(filter(is_owner, named), None)
 
     def stand_in_for(self, handle: int) -> int:
-        with self.context.bound() as driver:
-            flags = int(driver("cuStreamGetFlags", handle))
-        non_blocking = flags & int(driver.api.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        flags = int(self.context.call("cuStreamGetFlags", handle))
+        non_blocking = flags & int(self.driver.api.CUstream_flags.CU_STREAM_NON_BLOCKING)
         return EVERY_STREAM if non_blocking else LEGACY_STREAM
 
     def synchronize(self, streams: Iterable[int] | None, *, check: bool = True) -> None:
@@ -223,12 +218,10 @@ class CudaDevice(CudaSegments):
 
     def _memset(self, address: int, unit: bytes, count: int, stream: int) -> None:
         value = int.from_bytes(unit, "little")
-        with self.context.bound() as driver:
-            driver(f"cuMemsetD{8 * len(unit)}Async", address, value, count, stream)
+        self.context.call(f"cuMemsetD{8 * len(unit)}Async", address, value, count, stream)
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
-        with self.context.bound() as driver:
-            driver("cuMemcpyDtoDAsync", target, source, nbytes, stream)
+        self.context.call("cuMemcpyDtoDAsync", target, source, nbytes, stream)
 
     @functools.cached_property
     def _kernels(self) -> tuple[int, int]:
@@ -241,19 +234,12 @@ class CudaDevice(CudaSegments):
 
     def _pinned(self, nbytes: int, cleanup: contextlib.ExitStack) -> tuple[int, int]:
         # With unified addressing, kernels reach pinned memory at the host's own address.
-        with self.context.bound() as driver:
-            address = int(driver("cuMemHostAlloc", nbytes, driver.api.CU_MEMHOSTALLOC_DEVICEMAP))
-
-        @cleanup.callback
-        def release() -> None:
-            with contextlib.suppress(ArenaError), self.context.bound() as driver:
-                driver("cuMemFreeHost", address)
-
+        flags = self.driver.api.CU_MEMHOSTALLOC_DEVICEMAP
+        address = int(self.context.call("cuMemHostAlloc", nbytes, flags))
+        cleanup.callback(_release, self.context, "cuMemFreeHost", address)
         return address, address + nbytes
 
-    def new_heap(
-        self, stream: int, policy: Policy, seed: int
-    ) -> tuple[_native.Heap, Callable[[], None]]:
+    def new_heap(self, options: HeapOptions, policy: Policy) -> tuple[Heap, Callable[[], None]]:
         kernels = staging = results = (0, 0)
         with contextlib.ExitStack() as cleanup:
             try:
@@ -263,17 +249,12 @@ class CudaDevice(CudaSegments):
                     raise DeviceError(f"debug mode needs its check kernel: {error}") from error
                 _log.warning("poison will be filled one span at a time, with no kernel: %s", error)
                 staging = self._pinned(_STAGING_BYTES, cleanup)
-                _native.fill_words(*staging, policy.word)
+                fill_words(*staging, policy.word)
             if policy.debug:
                 results = self._pinned(_RESULT_BYTES, cleanup)
-            options = _native.HeapOptions(
-                stream, bool(policy.word), policy.debug, policy.quarantine_bytes, seed
-            )
             resolve, context = self.driver.address_of, self.context.handle
-            heap = _native.Heap.on_cuda(
-                options, policy.word, resolve, context, *kernels, staging, results
-            )
+            heap = Heap.on_cuda(options, policy.word, resolve, context, *kernels, staging, results)
             return heap, cleanup.pop_all().close
 
-    def raise_deferred(self, heap: _native.Heap) -> None:
+    def raise_deferred(self, heap: Heap) -> None:
         self.driver.check("an earlier fill, check or event", heap.take_device_error())

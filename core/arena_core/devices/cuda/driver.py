@@ -121,9 +121,18 @@ class Context:
                 self._handle = int(self._driver("cuDevicePrimaryCtxRetain", self._device))
             return self._handle
 
+    def call(self, name: str, *args: object) -> Any:
+        """Make one driver call in this context."""
+        with self.bound() as driver:
+            return driver(name, *args)
+
+    def new_stream(self) -> int:
+        flags = self._driver.api.CUstream_flags.CU_STREAM_NON_BLOCKING
+        return int(self.call("cuStreamCreate", flags))
+
     @contextlib.contextmanager
     def bound(self) -> Iterator[Driver]:
-        """Make this thread fit for driver calls, even while another library captures a graph."""
+        """Make the context current, and allow driver calls while another library captures."""
         if os.getpid() != self._pid:
             raise DeviceError(_FORKED)
         driver, api = self._driver, self._driver.api

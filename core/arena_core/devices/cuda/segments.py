@@ -81,15 +81,11 @@ class CudaSegments(Device):
     def _create_ipc(self, segment_id: int, size: int, undo: contextlib.ExitStack) -> Segment:
         with self.context.bound() as driver:
             address = int(driver("cuMemAlloc", size))
-            undo.callback(self._free, address)
+            undo.callback(self.context.call, "cuMemFree", address)
             handle = driver("cuIpcGetMemHandle", address)
         # Not every release of the bindings has the handle's `reserved` field.
         raw = ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES)
         return Segment(segment_id, size, ipc_handle=raw, origin=address)
-
-    def _free(self, address: int) -> None:
-        with self.context.bound() as driver:
-            driver("cuMemFree", address)
 
     def _zero(self, segment: Segment) -> None:
         with contextlib.ExitStack() as undo:
@@ -104,24 +100,21 @@ class CudaSegments(Device):
 
     @functools.cached_property
     def _transfers(self) -> int:
-        """A stream for copies that the caller waits for, so they queue behind nobody's work."""
-        with self.context.bound() as driver:
-            return int(driver("cuStreamCreate", driver.api.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        """A stream for blocking copies alone, so that they never queue behind other work."""
+        return self.context.new_stream()
 
     def destroy(self, segment: Segment, *, revoke: bool) -> None:
         if segment.fd is None:
-            self._free(segment.origin)
+            self.context.call("cuMemFree", segment.origin)
         else:
             os.close(segment.fd)
             self.driver("cuMemRelease", segment.origin)
 
     def reserve(self, size: int) -> int:
-        with self.context.bound() as driver:
-            return int(driver("cuMemAddressReserve", size, self.granularity, 0, 0))
+        return int(self.context.call("cuMemAddressReserve", size, self.granularity, 0, 0))
 
     def unreserve(self, address: int, size: int) -> None:
-        with self.context.bound() as driver:
-            driver("cuMemAddressFree", address, size)
+        self.context.call("cuMemAddressFree", address, size)
 
     def map(self, address: int, segment: Segment, *, writable: bool = True) -> None:
         if segment.fd is None:
@@ -153,5 +146,4 @@ class CudaSegments(Device):
             return int(driver("cuIpcOpenMemHandle", handle, lazy))
 
     def close_ipc(self, address: int) -> None:
-        with self.context.bound() as driver:
-            driver("cuIpcCloseMemHandle", address)
+        self.context.call("cuIpcCloseMemHandle", address)

@@ -9,7 +9,7 @@ import os
 import platform
 from collections.abc import Callable, Iterable
 
-from arena_core import _native
+from arena_core._native import Heap, HeapOptions, fill_words
 from arena_core.devices.base import Device, Segment, Stream, shortest_period
 from arena_core.devices.host import pages
 from arena_core.devices.host.streams import HostStream, Scheduler
@@ -17,7 +17,7 @@ from arena_core.errors import OutOfMemoryError
 from arena_core.policy import Policy
 from arena_core.sizes import KIB, format_size
 
-_CACHED_BYTES = 256 * KIB  # a wide pattern is copied on from a stretch that stays in cache
+_CACHED_BYTES = 256 * KIB  # a wide fill copies from a prefix this long, which stays in cache
 
 
 class HostDevice(Device):
@@ -59,20 +59,15 @@ class HostDevice(Device):
     def memory(self) -> tuple[int, int]:
         return pages.system_memory()
 
-    def reserve(self, size: int) -> int:
-        return pages.reserve(size)
-
-    def unreserve(self, address: int, size: int) -> None:
-        pages.unreserve(address, size)
+    reserve = staticmethod(pages.reserve)
+    unreserve = staticmethod(pages.unreserve)
+    unmap = staticmethod(pages.unmap)
 
     def map(self, address: int, segment: Segment, *, writable: bool = True) -> None:
         if segment.fd is None:
             pages.map_private(address, segment.size)
         else:
             pages.map_shared(address, segment.size, segment.fd, writable=writable)
-
-    def unmap(self, address: int, size: int) -> None:
-        pages.unmap(address, size)
 
     def new_stream(self) -> Stream:
         return HostStream(self._scheduler)
@@ -103,7 +98,7 @@ class HostDevice(Device):
         if len(pattern) == 1:
             ctypes.memset(address, pattern[0], nbytes)
         elif len(pattern) == 4 and address % 4 == 0:
-            _native.fill_words(address, address + nbytes, int.from_bytes(pattern, "little"))
+            fill_words(address, address + nbytes, int.from_bytes(pattern, "little"))
         else:
             ctypes.memmove(address, pattern, len(pattern))
             done = stretch = len(pattern)
@@ -115,13 +110,8 @@ class HostDevice(Device):
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         ctypes.memmove(target, source, nbytes)
 
-    def new_heap(
-        self, stream: int, policy: Policy, seed: int
-    ) -> tuple[_native.Heap, Callable[[], None]]:
-        options = _native.HeapOptions(
-            stream, bool(policy.word), policy.debug, policy.quarantine_bytes, seed
-        )
-        heap = _native.Heap.on_host(options, policy.word)
+    def new_heap(self, options: HeapOptions, policy: Policy) -> tuple[Heap, Callable[[], None]]:
+        heap = Heap.on_host(options, policy.word)
         collect = heap.collect
         self._scheduler.after_work.add(collect)
         return heap, lambda: self._scheduler.after_work.discard(collect)

@@ -51,7 +51,7 @@ def create(name: str, size: int, *, draft: bool = False) -> int:
 
 
 def freeze(fd: int) -> None:
-    # Linux has this seal from 5.1. Before that, readers' own read-only mappings must do.
+    # Linux has this seal from 5.1. Before that, readers' read-only mappings are the guard.
     with contextlib.suppress(OSError):
         linux.add_seals(fd, linux.SEAL_FUTURE_WRITE | linux.SEAL_SEAL)
 
