@@ -84,15 +84,10 @@ def to_status(error: Exception) -> grpc.Status:
     if isinstance(error, DeadBlockError) and error.block:
         detail.block.CopyFrom(messages.block(error.block))
     if isinstance(error, errors.OutOfMemoryError):
-        figures = pb.ErrorDetail.OutOfMemory(
-            requested=error.requested,
-            used=error.used,
-            limit=error.limit,
-            over_quota=error.over_quota,
-            largest_free=error.largest_free,
-            holders=[pb.Holder(name=_clip(name, 120), nbytes=n) for name, n in error.holders],
-        )
-        detail.out_of_memory.CopyFrom(figures)
+        for name in ("requested", "used", "limit", "over_quota", "largest_free"):
+            setattr(detail.out_of_memory, name, getattr(error, name))
+        for name, nbytes in error.holders:
+            detail.out_of_memory.holders.add(name=_clip(name, 120), nbytes=nbytes)
     status = status_pb2.Status(code=code.value[0], message=_clip(message, _MESSAGE_BYTES))
     status.details.add().Pack(detail)
     return cast(grpc.Status, rpc_status.to_status(status))

@@ -31,10 +31,6 @@ def block(source: BlockInfo) -> pb.BlockInfo:
     return pb.BlockInfo(**source._asdict())
 
 
-def corruption(source: Corruption) -> pb.Corruption:
-    return pb.Corruption(
-        overrun=source.overrun,
-        address=source.address,
-        block=block(source.block) if source.block else None,
-        site=source.site,
-    )
+def corruption(found: Corruption) -> pb.Corruption:
+    info = block(found.block) if found.block else None
+    return pb.Corruption(overrun=found.overrun, address=found.address, block=info, site=found.site)

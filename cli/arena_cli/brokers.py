@@ -1,4 +1,4 @@
-"""How the operator's commands find brokers and ask them things. None opens an arena."""
+"""Finds brokers and calls them for the operator's commands, without opening an arena."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def find(given: str | None) -> list[Path]:
 
 @contextlib.contextmanager
 def channel_to(socket: Path) -> Iterator[grpc.Channel]:
-    """Give a channel, and turn a failed call on it into an error that says what is wrong."""
+    """Open a channel. A failed call on it raises an error that names the cause."""
     try:
         with grpc.insecure_channel(
             addresses.grpc_target(socket), addresses.GRPC_OPTIONS

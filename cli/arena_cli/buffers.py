@@ -55,7 +55,7 @@ def _user(uid: int) -> str:
 
 
 def _remove(path: Path, names: Sequence[str], timeout: float) -> int:
-    """Remove all that can be. The link tells the broker who is asking."""
+    """Remove each buffer, going on after a failure. The link tells the broker which user asks."""
     failed = False
     with contextlib.closing(Channel(path, timeout)) as channel:
         for name in names:

@@ -33,6 +33,10 @@ _OLDEST_FOR_BINDINGS_13 = 12030  # they ask the driver for this version of cuStr
 _EXCLUSIVE_PROCESS = 3  # a CUcomputemode
 
 _EXTRA = "pip install 'arena-broker[cuda12]', or [cuda13] to match the driver"
+_FIND_THE_GPU = (
+    "check that nvidia-smi lists it, that CUDA_VISIBLE_DEVICES does not hide it, and that any "
+    "container was started with it"
+)
 _HANDLE_ADVICE = {
     "fd": "Update the driver. Until then --handles auto serves IPC handles, whose segments do not "
     "merge and do not outlive the broker.",
@@ -128,7 +132,9 @@ def _cuda(wanted: str | None) -> Iterator[Check]:
         version, count = int(driver("cuDriverGetVersion")), len(driver.uuids())
     except ArenaError as error:
         expected = wanted or Path("/dev/nvidiactl").exists()
-        yield Check("fail" if expected else "none", "CUDA", str(error), _driver_advice(error))
+        fix = f": {_EXTRA}" if isinstance(error.__cause__, ImportError) else f", {_FIND_THE_GPU}"
+        advice = f"Only the host device works. For a GPU{fix}."
+        yield Check("fail" if expected else "none", "CUDA", str(error), advice)
         return
     bindings = _installed("cuda-bindings") or "unknown"
     found = f"driver for CUDA {version // 1000}.{version % 1000 // 10}, cuda-bindings {bindings}"
@@ -149,19 +155,10 @@ def _cuda(wanted: str | None) -> Iterator[Check]:
             yield Check("fail", f"cuda:{name}", str(error), advice)
 
 
-def _driver_advice(error: ArenaError) -> str:
-    if isinstance(error.__cause__, ImportError):
-        return f"Only the host device works. For a GPU: {_EXTRA}."
-    return (
-        "Only the host device works. For a GPU, check that nvidia-smi lists it, that "
-        "CUDA_VISIBLE_DEVICES does not hide it, and that any container was started with it."
-    )
-
-
 def _gpu(gpu: CudaDevice) -> Iterator[Check]:
     shared = " shared with the host" if gpu.uses_host_memory else ""
     yield Check("ok", gpu.name, f"{gpu.model}, {format_size(gpu.memory()[1])}{shared}, {gpu.uuid}")
-    # There a context in this process would keep the probe's second process out.
+    # In exclusive mode, a context in this process would lock out the probe's second process.
     exclusive = gpu.attribute("COMPUTE_MODE") == _EXCLUSIVE_PROCESS
     if exclusive:
         advice = "It admits one context. Use --no-zero and lease mode, or turn on MPS."
@@ -196,20 +193,19 @@ def _kernels(gpu: CudaDevice) -> Check:
 def _extras() -> Iterator[Check]:
     names = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
     cupys = [f"{name} {version}" for name in names if (version := _installed(name))]
-    if len(cupys) > 1:
-        yield Check("warn", "CuPy", ", ".join(cupys), "They overwrite each other. Keep only one.")
-    elif cupys:
-        yield Check("ok", "CuPy", cupys[0])
-    else:
-        yield Check("none", "CuPy", "not installed", f"For storage.cupy() and its hook: {_EXTRA}.")
-    for subject, name, use in (
-        ("PyTorch", "torch", "storage.torch() and its hook"),
-        ("scikit-learn", "scikit-learn", "arena-broker demo"),
-    ):
-        if version := _installed(name):
-            yield Check("ok", subject, version)
+    sklearn = _installed("scikit-learn")
+    extras = [
+        ("CuPy", ", ".join(cupys), f"For storage.cupy() and its hook: {_EXTRA}."),
+        ("PyTorch", _installed("torch"), "For storage.torch() and its hook: pip install torch."),
+        ("scikit-learn", sklearn, "For arena-broker demo: pip install scikit-learn."),
+    ]
+    for subject, found, advice in extras:
+        if not found:
+            yield Check("none", subject, "not installed", advice)
+        elif subject == "CuPy" and len(cupys) > 1:
+            yield Check("warn", subject, found, "They overwrite each other. Keep only one.")
         else:
-            yield Check("none", subject, "not installed", f"For {use}: pip install {name}.")
+            yield Check("ok", subject, found)
 
 
 def _installed(distribution: str) -> str | None:

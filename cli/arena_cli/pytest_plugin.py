@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class _Watch:
-    """One test's arena, and which of its findings are no news."""
+    """Tracks which of a test's findings are allowed, expected or already reported."""
 
     def __init__(self, arena: Arena, allowed: set[str]) -> None:
         self._arena = arena
@@ -39,7 +39,7 @@ class _Watch:
             pending += [each.__cause__, each.__context__]
             pending += members if isinstance(members, tuple) else ()
 
-    def news(self) -> str:
+    def report_new(self) -> str:
         """Check all memory, and report each finding once."""
         from arena_core.errors import ArenaError
 
@@ -112,7 +112,7 @@ def arena(request: pytest.FixtureRequest, _arena_broker_address: str) -> Iterato
     del request.node.stash[_WATCH]
     with contextlib.suppress(CorruptionError):  # it is among the findings
         opened.close()
-    if report := watch.news():
+    if report := watch.report_new():
         pytest.fail(report, pytrace=False)
 
 
@@ -143,15 +143,15 @@ def _excuse_expected_errors(watch: _Watch, patch: pytest.MonkeyPatch) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
-    """Look when the body ends, so that a finding is the test's failure and not its teardown's."""
+    """Check when the test's body ends, so that a finding fails the test and not its teardown."""
     __tracebackhide__ = True
     try:
         result = yield
     except (Exception, pytest.fail.Exception) as error:
         if watch := item.stash.get(_WATCH, None):
-            watch.excuse(error)  # pytest shows that one itself
-            item.add_report_section("call", "arena findings", watch.news())
+            watch.excuse(error)  # pytest already shows this error
+            item.add_report_section("call", "arena findings", watch.report_new())
         raise
-    if (watch := item.stash.get(_WATCH, None)) and (report := watch.news()):
+    if (watch := item.stash.get(_WATCH, None)) and (report := watch.report_new()):
         pytest.fail(report, pytrace=False)
     return result

@@ -17,7 +17,7 @@ def main(arguments: Sequence[str]) -> int:
     for socket in sockets:
         try:
             replies[socket] = brokers.status_of(socket, options.timeout)
-        except ArenaError as error:  # one that is stuck must not hide the others
+        except ArenaError as error:  # a stuck broker must not hide the others
             print(f"arena-broker status: {error}", file=sys.stderr)
     if options.json:
         print(tables.as_json(replies))

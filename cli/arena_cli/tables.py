@@ -17,7 +17,7 @@ from arena_proto import arena_pb2 as pb
 
 _JSON_FORMAT = 1
 _BAR_CELLS = 30
-_WIDE_COLUMNS = 110  # with fewer, some figures make way for the names
+_WIDE_COLUMNS = 110  # a narrower terminal omits some figures, to leave room for names
 _PIPE_COLUMNS = 1000
 
 
@@ -57,7 +57,7 @@ def _word(enum: Any, number: int) -> str:
 def table(left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """Return a table with columns of words, then columns of figures."""
     made = Table(box=None, pad_edge=False, padding=(0, 0, 0, 2), header_style="bold")
-    for heading in left:  # in a narrow terminal, the first gives way
+    for heading in left:  # in a narrow terminal, only the first column wraps
         made.add_column(heading, no_wrap=heading != left[0], overflow="fold")
     for heading in right:
         made.add_column(heading, justify="right", no_wrap=True)

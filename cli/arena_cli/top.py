@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from rich.console import Group, RenderableType
+from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
@@ -28,7 +28,8 @@ def main(arguments: Sequence[str]) -> int:
     if options.count is not None and options.count < 1:
         parser.error("--count must be at least 1")
     brokers.find(options.socket)  # with nothing to watch, say so and stop
-    watch, console = Watch(options.socket, options.timeout), tables.console()
+    latest: dict[Path, pb.GetStatusResponse] = {}
+    console, failed = tables.console(), False
 
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         show = console.print
@@ -37,38 +38,27 @@ def main(arguments: Sequence[str]) -> int:
             show = partial(live.update, refresh=True)
         for frame in itertools.islice(itertools.count(), options.count):
             time.sleep(options.interval if frame else 0)
-            show(watch.frame(console.width))
-    return int(bool(options.count) and watch.failed)
+            views = list(_views(options.socket, options.timeout, console.width, latest))
+            failed = any(isinstance(view, Text) for view in views)
+            show(Group(*(Group(view, "") for view in views)))
+    return int(bool(options.count) and failed)
 
 
-class Watch:
-    """Asks the brokers again for each frame, so that it rides out a restart."""
-
-    def __init__(self, socket: str | None, timeout: float) -> None:
-        self.failed = False  # in the latest frame
-        self._socket = socket
-        self._timeout = timeout
-        self._before: dict[Path, pb.GetStatusResponse] = {}
-
-    def frame(self, width: int) -> RenderableType:
-        self.failed = False
-        try:
-            views = [self._view(socket, width) for socket in brokers.find(self._socket)]
-        except ArenaError as error:
-            views = [self._trouble(error)]
-        return Group(*(Group(view, "") for view in views))
-
-    def _view(self, socket: Path, width: int) -> RenderableType:
-        before = self._before.pop(socket, None)
-        try:
-            now = self._before[socket] = brokers.status_of(socket, self._timeout)
-        except ArenaError as error:
-            return self._trouble(error)
-        return tables.broker_view(socket, now, width, step_rates(before, now) if before else {})
-
-    def _trouble(self, error: ArenaError) -> Text:
-        self.failed = True
-        return Text(str(error), "bold red")
+def _views(
+    given: str | None, timeout: float, width: int, latest: dict[Path, pb.GetStatusResponse]
+) -> Iterator[Group | Text]:
+    """Yield each broker's view, or an error's text. Asking afresh lets top survive a restart."""
+    try:
+        for socket in brokers.find(given):
+            before = latest.pop(socket, None)
+            try:
+                now = latest[socket] = brokers.status_of(socket, timeout)
+            except ArenaError as error:
+                yield Text(str(error), "bold red")
+                continue
+            yield tables.broker_view(socket, now, width, step_rates(before, now) if before else {})
+    except ArenaError as error:
+        yield Text(str(error), "bold red")
 
 
 def step_rates(before: pb.GetStatusResponse, now: pb.GetStatusResponse) -> dict[int, float]:

@@ -1,4 +1,4 @@
-"""Finds and calls an NVRTC whose output the driver can load.
+"""Compiles the kernels at run time, with an NVRTC whose output the driver can load.
 
 A CUDA 12 driver loads nothing that NVRTC 13 emits, and PyTorch's wheels install NVRTC 13 whatever
 the driver is. cuda-bindings would load the newest one, so the library is opened here by version.
@@ -9,7 +9,11 @@ from __future__ import annotations
 import ctypes
 import sys
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from importlib import resources
 from pathlib import Path
+
+FILL_KERNEL = b"fill_spans"
+CHECK_KERNEL = b"check_spans"
 
 _MAJOR_VERSIONS = (13, 12)
 
@@ -45,50 +49,38 @@ def _open_library(newest: int) -> ctypes.CDLL:
     )
 
 
-class Nvrtc:
-    def __init__(self) -> None:
-        self._library = _open_library(_driver_major())
-        self._library.nvrtcGetErrorString.restype = c_char_p
+def compile_kernels(architecture: int) -> bytes:
+    """Return an image for ``cuModuleLoadData``, given a compute capability such as 90.
 
-    def architectures(self) -> list[int]:
-        count = c_int()
-        self._call("GetNumSupportedArchs", byref(count))
-        known = (c_int * count.value)()
-        self._call("GetSupportedArchs", known)
-        return list(known)
+    The image is a cubin. For a GPU that this NVRTC does not know, it is PTX for the newest
+    earlier one, which the driver translates. Compiling needs no driver.
+    """
+    nvrtc, program, count = _open_library(_driver_major()), c_void_p(), c_int()
+    nvrtc.nvrtcGetErrorString.restype = c_char_p
 
-    def compile(
-        self, name: str, source: bytes, headers: dict[str, bytes], options: list[str], output: str
-    ) -> bytes:
-        """Return the ``CUBIN`` or the ``PTX`` of a source file."""
-        program = c_void_p()
-        included = (
-            len(headers),
-            _strings([*headers.values()]),
-            _strings([*map(str.encode, headers)]),
-        )
-        self._call("CreateProgram", byref(program), source, name.encode(), *included)
-        try:
-            flags = _strings([option.encode() for option in options])
-            if self._library.nvrtcCompileProgram(program, len(options), flags):
-                log = self._fetch(program, "ProgramLog")
-                raise CompileError(log.rstrip(b"\0").decode(errors="replace"))
-            return self._fetch(program, output)
-        finally:
-            self._library.nvrtcDestroyProgram(byref(program))
+    def call(name: str, *arguments: object) -> None:
+        if status := nvrtc[f"nvrtc{name}"](*arguments):
+            raise CompileError(f"NVRTC failed with {nvrtc.nvrtcGetErrorString(status).decode()}")
 
-    def _fetch(self, program: c_void_p, what: str) -> bytes:
-        size = c_size_t()
-        self._call(f"Get{what}Size", program, byref(size))
-        output = ctypes.create_string_buffer(size.value)
-        self._call(f"Get{what}", program, output)
+    def fetch(what: str) -> bytes:
+        call(f"Get{what}Size", program, byref(size := c_size_t()))
+        call(f"Get{what}", program, output := ctypes.create_string_buffer(size.value))
         return output.raw
 
-    def _call(self, name: str, *arguments: object) -> None:
-        if status := self._library[f"nvrtc{name}"](*arguments):
-            label = self._library.nvrtcGetErrorString(status).decode()
-            raise CompileError(f"NVRTC failed with {label}")
-
-
-def _strings(values: list[bytes]) -> ctypes.Array[c_char_p]:
-    return (c_char_p * len(values))(*values)
+    call("GetNumSupportedArchs", byref(count))
+    call("GetSupportedArchs", known := (c_int * count.value)())
+    target = max((each for each in known if each <= architecture), default=None)
+    if target is None:
+        raise CompileError(f"this NVRTC no longer supports sm_{architecture}")
+    prefix, output = ("sm", "CUBIN") if target == architecture else ("compute", "PTX")
+    sources = resources.files("arena_kernels")
+    source, header = ((sources / name).read_bytes() for name in ("spans.cu", "span_batch.h"))
+    headers = (1, byref(c_char_p(header)), byref(c_char_p(b"span_batch.h")))
+    options = (c_char_p * 2)(b"-std=c++17", f"-arch={prefix}_{target}".encode())
+    call("CreateProgram", byref(program), source, b"spans.cu", *headers)
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), options):
+            raise CompileError(fetch("ProgramLog").rstrip(b"\0").decode(errors="replace"))
+        return fetch(output)
+    finally:
+        nvrtc.nvrtcDestroyProgram(byref(program))

@@ -12,7 +12,8 @@ SYSTEM_DIRECTORY = Path("/run/arena-broker")
 
 # For every channel to a broker.
 GRPC_OPTIONS = [
-    # Or a forked child finds its parent's connection, and a new channel an old one's back-off.
+    # With the global pool, a forked child would reuse its parent's connection, and a new channel
+    # would inherit an old one's reconnection delay.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.default_authority", "localhost"),

@@ -1,4 +1,4 @@
-"""What a broker refuses at once."""
+"""The limits on requests. A broker refuses one that exceeds them before doing any work."""
 
 MESSAGE_BYTES = 4 << 20
 CHUNK_BYTES = 1 << 20  # of each message in a read

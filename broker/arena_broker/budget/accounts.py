@@ -17,7 +17,8 @@ class Grant:
     id: int
     size: int
     segment: Segment | None  # None if an earlier broker made it
-    holds: int = 0
+    leased: bool  # it counts against its holder's quota; a named buffer or a draft of one does not
+    holds: int = 0  # in all accounts
     published: bool = False
 
 
@@ -29,30 +30,33 @@ class Account:
     quota: int
     journal: Journal | None = None
     ask_to_trim: Callable[[int], None] | None = None
-    leased: dict[int, Grant] = field(default_factory=dict)  # these count against the quota
-    attached: Counter[Grant] = field(default_factory=Counter)  # named buffers and their drafts
-    leased_bytes: int = 0  # including segments that are being made
+    holds: Counter[Grant] = field(default_factory=Counter)
+    pending_bytes: int = 0  # of leases that are being waited for or made
     in_flight: int = 0  # segments that are being waited for or made
     quiet_until: float = 0.0  # refusals are not logged before this time
     closed: bool = False
 
     @property
-    def attached_bytes(self) -> int:
-        return sum(grant.size for grant in self.attached)
+    def leased(self) -> list[Grant]:
+        return [grant for grant in self.holds if grant.leased]
 
     @property
-    def grants(self) -> list[Grant]:
-        return [*self.leased.values(), *self.attached.elements()]
+    def leased_bytes(self) -> int:
+        return self.pending_bytes + sum(grant.size for grant in self.leased)
+
+    @property
+    def attached_bytes(self) -> int:
+        return sum(grant.size for grant in self.holds if not grant.leased)
 
     def all_except(self, keep: Iterable[int]) -> Iterable[int]:
         """Return the id of each segment held, once for each hold that ``keep`` does not list."""
-        return (Counter(grant.id for grant in self.grants) - Counter(keep)).elements()
+        return (Counter(grant.id for grant in self.holds.elements()) - Counter(keep)).elements()
 
     def save(self) -> None:
-        def listed(grants: Iterable[Grant]) -> list[tuple[int, int]]:
-            # Memory behind an IPC handle is freed when the broker ends, so it is not recorded.
-            return [(g.id, g.size) for g in grants if not (g.segment and g.segment.ipc_handle)]
-
         if self.journal:
-            attached = listed(self.attached.elements())
-            self.journal.write(Record(self.name, listed(self.leased.values()), attached))
+            record = Record(self.name, [], [])
+            for grant in self.holds.elements():
+                if not (grant.segment and grant.segment.ipc_handle):  # those end with the broker
+                    entries = record.leased if grant.leased else record.attached
+                    entries.append((grant.id, grant.size))
+            self.journal.write(record)

@@ -10,10 +10,10 @@ import contextlib
 import fcntl
 import hashlib
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from arena_broker.errors import StartupError
 
@@ -37,15 +37,11 @@ class Journal:
         self._path = directory / f"{key}.json"
         self._lock = directory / f"{key}.lock"
 
-    def lock(self) -> int:
-        """Return a descriptor that holds the lock, for the client to keep."""
-        fd = os.open(self._lock, os.O_RDONLY | os.O_CREAT | os.O_CLOEXEC, 0o600)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError:
-            os.close(fd)
-            raise
-        return fd
+    def lock(self) -> BinaryIO:
+        """Return an open file that holds the lock, for the client to keep."""
+        self._lock.touch(0o600)
+        fcntl.flock(file := self._lock.open("rb"), fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return file
 
     def locked(self) -> bool:
         """Say whether the client is alive. If the lock cannot be tested, assume that it is."""
@@ -88,10 +84,9 @@ class Journal:
 
 
 def survivors(directory: Path) -> Iterator[tuple[Journal, Record]]:
-    """Yield the files of clients that still live, and remove the rest."""
+    """Yield the journals of clients that are still running, and remove the rest."""
     for key in {path.stem for path in directory.iterdir()}:
-        file = Journal(directory, key)
-        if file.locked():
-            yield file, file.read()
+        if (journal := Journal(directory, key)).locked():
+            yield journal, journal.read()
         else:
-            file.remove()
+            journal.remove()

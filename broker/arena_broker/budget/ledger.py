@@ -11,6 +11,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from arena_broker import logs
 from arena_broker.budget.accounts import Account, Grant
@@ -28,27 +29,19 @@ from arena_proto import limits
 _REFUSAL_LOG_SECONDS = 5.0  # the least time between log lines about one client
 
 
+@dataclass(eq=False)
 class Ledger:
-    def __init__(
-        self,
-        device: Device,
-        capacity: int,
-        counters: Counters,
-        *,
-        zero: bool,
-        trim_wait: float,
-        descriptors: int,
-    ) -> None:
-        """Each segment keeps a descriptor open, and they may have ``descriptors`` in all."""
-        self.capacity = capacity
+    device: Device
+    capacity: int
+    counters: Counters
+    zero: bool
+    trim_wait: float
+    descriptors: int  # the most that segments may keep open, at one each
+
+    def __post_init__(self) -> None:
         self.used = 0
         self.accounts: set[Account] = set()
         self.grants: dict[int, Grant] = {}
-        self.device = device
-        self._zero = zero
-        self._trim_wait = trim_wait
-        self.counters = counters
-        self._descriptors = descriptors
         self._waiters = Waiters(self._ask_to_trim)
 
     def open(self, name: str, quota: int, journal: Journal | None = None) -> Account:
@@ -56,14 +49,7 @@ class Ledger:
         return account
 
     async def grant(
-        self,
-        account: Account,
-        least: int,
-        wanted: int,
-        kind: str,
-        *,
-        wait: bool,
-        draft: bool = False,
+        self, account: Account, least: int, wanted: int, kind: str, wait: bool, draft: bool = False
     ) -> Grant:
         """Make a segment of ``wanted`` bytes, or of ``least`` if there is no room for that.
 
@@ -85,21 +71,16 @@ class Ledger:
     ) -> Grant:
         charged = 0 if draft else size
         account.in_flight += 1
-        account.leased_bytes += charged
+        account.pending_bytes += charged
         try:
             await self._take(account, size, wait)
             segment = await self._create(size, kind, draft)
-        except BaseException:
-            account.leased_bytes -= charged
-            raise
         finally:
+            account.pending_bytes -= charged
             account.in_flight -= 1
 
-        grant = self.grants[segment.id] = Grant(segment.id, size, segment, holds=1)
-        if draft:
-            account.attached[grant] += 1
-        else:
-            account.leased[grant.id] = grant
+        grant = self.grants[segment.id] = Grant(segment.id, size, segment, not draft, holds=1)
+        account.holds[grant] = 1
         try:
             if account.closed:
                 raise UnknownArenaError("the arena was closed while its segment was being made")
@@ -112,9 +93,8 @@ class Ledger:
     def _check_counts(self, account: Account) -> None:
         asked = account.in_flight + 1
         check_count(asked, limits.GRANTS_IN_FLIGHT, "requests for memory at once")
-        held = len(account.leased) + len(account.attached)
-        check_count(held + asked, limits.SEGMENTS, "segments")
-        if len(self.grants) + asked > self._descriptors:
+        check_count(len(account.holds) + asked, limits.SEGMENTS, "segments")
+        if len(self.grants) + asked > self.descriptors:
             raise LimitError(
                 f"the broker has {len(self.grants)} segments, and no descriptor to spare for "
                 "another; raise its hard limit on open files (ulimit -Hn)"
@@ -125,9 +105,9 @@ class Ledger:
         if self.used + size <= self.capacity:
             self.used += size
             return
-        own = sum(grant.size for grant in account.leased.values())
-        may_wait = wait and self._trim_wait and not account.closed and own + size <= self.capacity
-        if not (may_wait and await self._waiters.wait(account, size, self._trim_wait)):
+        own = sum(grant.size for grant in account.leased)
+        may_wait = wait and self.trim_wait and not account.closed and own + size <= self.capacity
+        if not (may_wait and await self._waiters.wait(account, size, self.trim_wait)):
             raise self._over_capacity(account, size)
 
     async def _create(self, size: int, kind: str, draft: bool) -> Segment:
@@ -137,7 +117,7 @@ class Ledger:
             return Segment(segment_id, size)
         try:
             return await in_thread(
-                lambda: self.device.create(segment_id, size, kind, zero=self._zero, draft=draft)
+                lambda: self.device.create(segment_id, size, kind, zero=self.zero, draft=draft)
             )
         except BaseException:
             self._put_back(size)
@@ -152,17 +132,18 @@ class Ledger:
         short = self.used + sum(waiter.size for waiter in waiting) - self.capacity
         askers = {waiter.account for waiter in waiting}
         for other in self.accounts:
-            if other.ask_to_trim and (other.leased or other.attached) and askers != {other}:
+            if other.ask_to_trim and other.holds and askers != {other}:
                 self.counters.totals["trim_requests"] += 1
                 other.ask_to_trim(min(max(short, 1), self.capacity))
 
     def attach(self, account: Account, grant: Grant) -> None:
-        check_count(sum(account.attached.values()) + 1, limits.SEGMENTS, "attachments")
-        account.attached[grant] += 1
+        attached = account.holds.total() - len(account.leased)
+        check_count(attached + 1, limits.SEGMENTS, "attachments")
+        account.holds[grant] += 1
         try:
             account.save()
         except OSError:
-            account.attached -= Counter([grant])
+            account.holds -= Counter([grant])
             raise
         grant.holds += 1
 
@@ -174,32 +155,15 @@ class Ledger:
                 if grant and (leased or grant.segment or not grant.published):
                     continue  # the segment belongs to another account
                 if not grant:
-                    grant = Grant(segment_id, size, None, published=not leased)
+                    grant = Grant(segment_id, size, None, leased, published=not leased)
                     self.grants[segment_id] = grant
                     self.used += size
                 grant.holds += 1
-                if leased:
-                    account.leased[segment_id] = grant
-                    account.leased_bytes += size
-                else:
-                    account.attached[grant] += 1
-
-    @staticmethod
-    def transfer(source: Account, target: Account, grants: Iterable[Grant]) -> None:
-        """Move one hold for each time that a grant is listed."""
-        for grant in grants:
-            if source.leased.pop(grant.id, None):
-                target.leased[grant.id] = grant
-                source.leased_bytes -= grant.size
-                target.leased_bytes += grant.size
-            else:
-                source.attached[grant] -= 1
-                target.attached[grant] += 1
-        source.attached = +source.attached
+                account.holds[grant] += 1
 
     def held_by(self, account: Account, segment_id: int) -> Grant:
         grant = self.grants.get(segment_id)
-        if not grant or not (segment_id in account.leased or grant in account.attached):
+        if not grant or grant not in account.holds:
             raise NotFoundError(f"this arena does not hold segment {segment_id}")
         return grant
 
@@ -207,38 +171,36 @@ class Ledger:
         """End one hold for each time that a segment is listed. On an error, none is ended."""
         counts = Counter(self.held_by(account, segment_id) for segment_id in segment_ids)
         for grant, count in counts.items():
-            if count > account.attached.get(grant, 1):
+            if count > account.holds[grant]:
                 raise ValueError(f"segment {grant.id} is returned more often than it is held")
         for grant, count in counts.items():
             grant.holds -= count
-            if account.leased.pop(grant.id, None):
-                account.leased_bytes -= grant.size
-        account.attached -= counts
+        account.holds -= counts
         gone = [self.grants.pop(grant.id) for grant in counts if not grant.holds]
         with contextlib.suppress(OSError):  # an outdated record only overcounts, which is safe
             account.save()
-        if any(grant.segment and not grant.segment.private for grant in gone):
-            await in_thread_or_here(lambda: self._destroy(gone))
+        # A reader's forked child may still map a named buffer, so that is not revoked and zeroed.
+        made = [(g.segment, not g.published) for g in gone if g.segment and not g.segment.private]
+        if made:
+            await in_thread_or_here(lambda: self._destroy(made))
         self._put_back(sum(grant.size for grant in gone))
 
     async def close(self, account: Account) -> None:
         account.closed = True
         journal, account.journal = account.journal, None
         try:
-            await self.release(account, [grant.id for grant in account.grants])
+            await self.release(account, account.all_except(()))
         finally:
             self.accounts.discard(account)
             if journal:
                 journal.remove()
 
-    def _destroy(self, grants: list[Grant]) -> None:
-        for grant in grants:
-            if grant.segment and not grant.segment.private:
-                try:
-                    # A reader's forked child may still map a named buffer, and must not see zeros.
-                    self.device.destroy(grant.segment, revoke=not grant.published)
-                except ArenaError as error:
-                    logs.error("device_error", f"a segment could not be freed: {error}")
+    def _destroy(self, segments: list[tuple[Segment, bool]]) -> None:
+        for segment, revoke in segments:
+            try:
+                self.device.destroy(segment, revoke=revoke)
+            except ArenaError as error:
+                logs.error("device_error", f"a segment could not be freed: {error}")
 
     def _over_quota(self, account: Account, size: int) -> OutOfMemoryError:
         error = OutOfMemoryError(
@@ -253,9 +215,8 @@ class Ledger:
         return self.note_refusal(account, error)
 
     def _over_capacity(self, account: Account, size: int) -> OutOfMemoryError:
-        held = ((each.name, sum(g.size for g in set(each.grants))) for each in self.accounts)
-        holders = sorted((each for each in held if each[1]), key=lambda each: -each[1])
-        holders = holders[:TOP_HOLDERS]
+        held = Counter({each: sum(grant.size for grant in each.holds) for each in self.accounts})
+        holders = [(each.name, nbytes) for each, nbytes in held.most_common(TOP_HOLDERS) if nbytes]
         listed = format_holders(holders)
         error = OutOfMemoryError(
             f"the broker has granted {format_size(self.used)} of its capacity of "
@@ -274,8 +235,7 @@ class Ledger:
         self.counters.refusals[reason] += 1
         if (now := time.monotonic()) >= account.quiet_until:
             account.quiet_until = now + _REFUSAL_LOG_SECONDS
-            message = f"{account.name} was refused memory: {error}"
-            logs.info(
-                "refused", message, client=account.name, reason=reason, nbytes=error.requested
-            )
+            name, nbytes = account.name, error.requested
+            message = f"{name} was refused memory: {error}"
+            logs.info("refused", message, client=name, reason=reason, nbytes=nbytes)
         return error

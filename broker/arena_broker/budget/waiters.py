@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -16,8 +15,7 @@ _ASK_AGAIN_SECONDS = 0.1
 class Waiter:
     account: Account
     size: int
-    served: bool = False
-    woken: asyncio.Event = field(default_factory=asyncio.Event)
+    served: asyncio.Future[bool] = field(default_factory=asyncio.Future)
 
 
 class Waiters:
@@ -39,11 +37,10 @@ class Waiters:
         """Return whether ``serve`` gave this request its bytes in time."""
         self._queue.append(waiter := Waiter(account, size))
         self._ask_after(0)
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(waiter.woken.wait(), seconds)
-        if not waiter.served:
-            self._queue.remove(waiter)
-        return waiter.served
+        await asyncio.wait([waiter.served], timeout=seconds)
+        if not waiter.served.done():
+            self._answer(waiter, served=False)
+        return waiter.served.result()
 
     def serve(self, room: int) -> int:
         """Share out ``room`` free bytes, and return how many were taken."""
@@ -51,10 +48,12 @@ class Waiters:
         for waiter in self._queue.copy():
             if taken + waiter.size <= room and not waiter.account.closed:
                 taken += waiter.size
-                self._queue.remove(waiter)
-                waiter.served = True
-                waiter.woken.set()
+                self._answer(waiter, served=True)
         return taken
+
+    def _answer(self, waiter: Waiter, *, served: bool) -> None:
+        self._queue.remove(waiter)
+        waiter.served.set_result(served)
 
     def _ask_after(self, seconds: float) -> None:
         if self._timer:
@@ -62,9 +61,8 @@ class Waiters:
         self._timer = asyncio.get_running_loop().call_later(seconds, self._ask)
 
     def _ask(self) -> None:
-        for waiter in self._queue:
-            if waiter.account.closed:
-                waiter.woken.set()
-        if waiting := [waiter for waiter in self._queue if not waiter.account.closed]:
-            self._ask_for_room(waiting)
+        for waiter in [each for each in self._queue if each.account.closed]:
+            self._answer(waiter, served=False)
+        if self._queue:
+            self._ask_for_room(self._queue)
             self._ask_after(_ASK_AGAIN_SECONDS)

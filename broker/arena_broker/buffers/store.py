@@ -46,15 +46,13 @@ class Buffers:
                 over_quota=most < self._ledger.capacity,
             )
             raise self._ledger.note_refusal(client.account, error)
-        size = max(size, 1)
-        return await self._ledger.grant(
-            client.account, size, size, client.handles, wait=True, draft=True
-        )
+        size, kind = max(size, 1), client.handles
+        return await self._ledger.grant(client.account, size, size, kind, wait=True, draft=True)
 
     async def commit(self, client: Client, request: pb.CommitPublishRequest) -> None:
         self._require_replaceable(uid := uid_of(client), request.name)
         grant = self._ledger.held_by(client.account, request.segment_id)
-        if grant.published or not grant.segment or grant not in client.account.attached:
+        if grant.published or not grant.segment or grant.leased:
             raise ValueError(f"segment {grant.id} is not one that BeginPublish returned")
         _check_arrays(request.arrays, grant.size)
 
@@ -64,10 +62,8 @@ class Buffers:
         self._ledger.attach(account, grant)
         replaced = self._named.get(request.name)
         self._named[request.name] = Version(account, grant, request.arrays, uid)
-        message = f"{client.account.name} published {request.name!r}, {format_size(grant.size)}"
-        logs.info(
-            "published", message, buffer=request.name, nbytes=grant.size, **client.log_fields()
-        )
+        text = f"published {request.name!r}, {format_size(grant.size)}"
+        client.log("published", text, buffer=request.name, nbytes=grant.size)
         await self._ledger.release(client.account, [grant.id])
         if replaced:
             await self._ledger.close(replaced.account)

@@ -6,8 +6,9 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from arena_broker import messages
+from arena_broker import logs, messages
 from arena_broker.budget.accounts import Account
 from arena_broker.budget.ledger import Ledger
 from arena_broker.clients.link import Link
@@ -37,7 +38,6 @@ class Client:
     tally: ArenaTally
     last_call: float
     rpc_arena: RpcArena | None = None
-    closed: bool = False  # a closed arena may still hold segments that its process maps
     rpcs: int = 0
     _page: int | None = None  # the memory file in which a leased arena keeps its counters
 
@@ -51,7 +51,7 @@ class Client:
             send([segment.fd])
             return
         assert self.link and self.account.journal
-        with self.link.open_notices() as notices, open(self.account.journal.lock(), "rb") as lock:
+        with self.link.open_notices() as notices, self.account.journal.lock() as lock:
             self._page = pages.create("arena-counters", _PAGE_BYTES)
             send([notices.fileno(), lock.fileno(), self._page])
 
@@ -74,12 +74,12 @@ class Client:
 
     def status(self) -> pb.ClientStatus:
         stats = self.stats()
-        free = 0 if self.closed else stats.reserved_bytes - stats.live_bytes
+        free = 0 if self.account.closed else stats.reserved_bytes - stats.live_bytes
         return pb.ClientStatus(
             id=self.id,
             name=self.name,
             mode=self.mode,
-            state="closed" if self.closed else "open",
+            state="closed" if self.account.closed else "open",
             pid=self.link.pid if self.link else 0,
             uid=self.link.uid if self.link else None,
             quota=self.account.quota,
@@ -91,9 +91,10 @@ class Client:
             fragmentation=max(1 - stats.largest_free_bytes / free, 0) if free else 0,
         )
 
-    def log_fields(self) -> dict[str, object]:
-        peer = {"pid": self.link.pid, "uid": self.link.uid} if self.link else {}
-        return {"client": self.account.name, "id": self.id, **peer}
+    def log(self, event: str, text: str, log: Any = logs.info, **fields: object) -> None:
+        """Log the client's name followed by ``text``, with the fields that identify it."""
+        fields |= {"pid": self.link.pid, "uid": self.link.uid} if self.link else {}
+        log(event, f"{self.account.name} {text}", client=self.account.name, id=self.id, **fields)
 
     def close_page(self) -> None:
         self.stats()  # adds the final counts to the totals

@@ -33,9 +33,8 @@ class Link:
 
     def __init__(self, connection: socket.socket, forget: Callable[[str], object]) -> None:
         self.ticket = secrets.token_urlsafe(24)
-        self.process_ended = False
         self.answer: Answer | None = None  # None until the link is claimed
-        self._on_end: Callable[[], None] = lambda: None
+        self._on_end: Callable[[bool], None] = lambda _: None
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         self.pid, self.uid, _ = map(int, struct.unpack("iII", credentials))
         self._connection = connection
@@ -46,7 +45,7 @@ class Link:
         # A forked child may keep the socket open, so the process itself is watched as well.
         self._process = self._open_process()
         if self._process is not None:
-            self._loop.add_reader(self._process, self._process_gone)
+            self._loop.add_reader(self._process, partial(self.end, process_ended=True))
         self._loop.add_reader(connection, self._serve)
 
     def _open_process(self) -> int | None:
@@ -56,12 +55,8 @@ class Link:
             return linux.pidfd_open(self.pid)
         return None
 
-    def _process_gone(self) -> None:
-        self.process_ended = True
-        self.end()
-
-    def claim(self, answer: Answer, on_end: Callable[[], None]) -> None:
-        """Give the link to an arena. ``on_end`` is called once, when it or its process ends."""
+    def claim(self, answer: Answer, on_end: Callable[[bool], None]) -> None:
+        """Give the link to an arena. When the link ends, ``on_end`` is told if its process did."""
         self.answer, self._on_end = answer, on_end
         self._expiry.cancel()
 
@@ -102,7 +97,7 @@ class Link:
         except OSError:  # the client has gone, or is not reading its answers
             self.end()
 
-    def end(self) -> None:
+    def end(self, process_ended: bool = False) -> None:
         if self._connection.fileno() < 0:
             return
         self._expiry.cancel()
@@ -114,7 +109,7 @@ class Link:
         if self._notices:
             self._notices.close()
         self._forget(self.ticket)
-        self._on_end()
+        self._on_end(process_ended)
 
 
 class Links:

@@ -9,12 +9,14 @@ import itertools
 import secrets
 import time
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from arena_broker import logs
-from arena_broker.budget.accounts import Account, Grant
+from arena_broker.budget.accounts import Account
 from arena_broker.budget.journal import Journal, Record, key_of
 from arena_broker.budget.ledger import Ledger
 from arena_broker.budget.quotas import choose_policy, choose_quota
@@ -36,29 +38,22 @@ _SWEEP_SECONDS = 0.2
 _SWEEPS_PER_COLLECTION = 5
 
 
+@dataclass(eq=False)
 class Registry:
-    def __init__(
-        self,
-        config: Config,
-        ledger: Ledger,
-        links: Links,
-        journals: Path,
-        handles: Sequence[str],
-        clock: Clock = time.monotonic,
-    ) -> None:
-        """``handles`` lists the kinds that work, the preferred first."""
-        self.config = config
-        self.ledger = ledger
-        self.links = links
-        self.handles = handles
-        self.max_quota = min(config.max_quota or ledger.capacity, ledger.capacity)
+    config: Config
+    ledger: Ledger
+    links: Links
+    journals: Path
+    handles: Sequence[str]  # the kinds that work, the preferred first
+    clock: Clock = time.monotonic
+
+    def __post_init__(self) -> None:
+        self.max_quota = min(self.config.max_quota or self.ledger.capacity, self.ledger.capacity)
         self.tasks = Tasks()
         self.clients: dict[str, Client] = {}  # by token
         self.survivors: dict[str, Account] = {}  # by the key of their journal
         self.draining = False
         self.failure: str | None = None  # the device's sticky error
-        self._journals = journals
-        self._clock = clock
         self._closed_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
     def add_survivors(self, found: Iterable[tuple[Journal, Record]]) -> None:
@@ -84,13 +79,13 @@ class Registry:
 
     def find(self, token: str, *, even_closed: bool = False, counted: bool = True) -> Client:
         client = self.clients.get(token)
-        if not client or (client.closed and not even_closed):
+        if not client or (client.account.closed and not even_closed):
             raise UnknownArenaError(
                 "the token is not that of an open arena: it is wrong, or the arena has been "
                 "closed, has expired, or was opened on an earlier broker"
             )
         client.rpcs += counted
-        client.last_call = self._clock()
+        client.last_call = self.clock()
         return client
 
     async def open(self, request: pb.OpenArenaRequest) -> Client:
@@ -128,11 +123,11 @@ class Registry:
             handles=handles,
             link=link,
             tally=ArenaTally(totals, resumed=resumed),
-            last_call=self._clock(),
+            last_call=self.clock(),
         )
         if link:
             link.claim(partial(client.answer_fetch, self.ledger), partial(self._link_ended, client))
-            account.journal = Journal(self._journals, key_of(token))
+            account.journal = Journal(self.journals, key_of(token))
             account.ask_to_trim = link.ask_to_trim
         try:
             if resumed:
@@ -143,16 +138,15 @@ class Registry:
             await self.close(client)
             raise
         event, mode = "resumed" if resumed else "opened", "lease" if leases else "rpc"
-        message = f"{account.name} {event} an arena in {mode} mode"
-        logs.info(event, message, mode=mode, quota=quota, **client.log_fields())
+        client.log(event, f"{event} an arena in {mode} mode", mode=mode, quota=quota)
         return client
 
     async def _start_engine(self, client: Client) -> None:
         account = client.account
         source = LedgerSource(self.ledger, account, client.handles, linked=bool(client.link))
         engine = await in_thread(lambda: Engine(self.ledger.device, source, client.policy))
-        arena = client.rpc_arena = RpcArena(engine, source, self.tasks, self._clock)
-        if client.closed:
+        arena = client.rpc_arena = RpcArena(engine, source, self.tasks, self.clock)
+        if client.account.closed:
             raise UnknownArenaError("the link ended while the arena was being opened")
         account.ask_to_trim = account.ask_to_trim or arena.trim_if_idle
 
@@ -161,8 +155,7 @@ class Registry:
             raise ValueError("only a leased arena outlives its broker")
         if not 32 <= len(resume.token) <= limits.NAME_BYTES or resume.token in self.clients:
             raise ValueError("the token is not that of an earlier broker's arena")
-        segments = [*resume.leased, *resume.attached]
-        check_count(len(segments), 2 * limits.SEGMENTS, "segments")
+        check_count(len(resume.leased) + len(resume.attached), 2 * limits.SEGMENTS, "segments")
         if key_of(resume.token) in self.survivors:
             return
         # There is no journal for this client, perhaps because the directory was wiped. Its claim
@@ -183,27 +176,26 @@ class Registry:
             account.save()
             return
         self.ledger.accounts.discard(before)
-        self.ledger.transfer(before, account, before.grants)
+        account.holds = before.holds
         claimed = [segment.id for segment in (*resume.leased, *resume.attached)]
         await self.ledger.release(account, account.all_except(claimed))
 
-    def _link_ended(self, client: Client) -> None:
+    def _link_ended(self, client: Client, process_ended: bool) -> None:
         """Close the arena. Segments from an earlier broker cannot be revoked, so a client that is
         still alive, perhaps because its resume timed out, becomes a survivor again."""
         account, journal = client.account, client.account.journal
-        inherited = [grant for grant in account.grants if not grant.segment]
-        assert client.link
-        if inherited and journal and not client.link.process_ended and journal.locked():
+        inherited = Counter(grant for grant in account.holds.elements() if not grant.segment)
+        if inherited and journal and not process_ended and journal.locked():
             survivor = self.survivors[journal.key] = self.ledger.open(account.name, 0, journal)
             account.journal = None
-            self.ledger.transfer(account, survivor, inherited)
+            survivor.holds, account.holds = inherited, account.holds - inherited
             with contextlib.suppress(OSError):  # an outdated record only overcounts, which is safe
                 survivor.save()
         self.tasks.start(self.close(client))
 
     async def close(self, client: Client, keep: Sequence[int] = ()) -> None:
         """End an arena. Segments to ``keep`` stay charged until they are given back."""
-        client.closed = client.account.closed = True
+        client.account.closed = True
         client.account.ask_to_trim = None
         if client.rpc_arena:
             await client.rpc_arena.close()
@@ -218,24 +210,20 @@ class Registry:
 
     async def keep_only(self, client: Client, segment_ids: Sequence[int]) -> None:
         check_count(len(segment_ids), limits.BATCH, "segments in one call")
-        own = client.account.leased if client.rpc_arena else ()
+        own = [grant.id for grant in client.account.leased if client.rpc_arena]
         await self._release(client, client.account.all_except([*segment_ids, *own]))
-
-    async def take_back(self, client: Client, grant: Grant) -> None:
-        """Release a segment that its client was never told about."""
-        if grant in client.account.grants:
-            await self.give_back(client, [grant.id])
 
     async def _release(self, client: Client, segment_ids: Iterable[int]) -> None:
         """Release segments, and forget the client if it is closed and now holds none."""
         await self.ledger.release(client.account, segment_ids)
-        if client.closed and not client.account.grants and self.clients.get(client.token) is client:
+        done = client.account.closed and not client.account.holds
+        if done and self.clients.get(client.token) is client:
             del self.clients[client.token]
             client.close_page()
             if client.link:
                 client.link.end()
             await self.ledger.close(client.account)
-            logs.info("left", f"{client.account.name} left", **client.log_fields())
+            client.log("left", "left")
 
     async def sweep_for_ever(self) -> None:
         gc.freeze()  # so that a collection skips all that starting up made
@@ -255,15 +243,14 @@ class Registry:
                 self.tasks.start(self.ledger.close(self.survivors.pop(key)))
         for client in self.clients.values():
             if client.tally.baseline is None:
-                client.stats()
+                client.stats()  # takes a resumed arena's baseline as soon as it has written one
             self._expire_if_due(client)
 
     def _expire_if_due(self, client: Client) -> None:
         arena, ttl = client.rpc_arena, self.config.ttl
-        if client.link or client.closed or not (ttl and arena) or arena.busy:
+        if client.link or client.account.closed or not (ttl and arena) or arena.busy:
             return
-        if self._clock() - max(client.last_call, arena.last_reply) > ttl:
-            client.closed = True  # set now, so that no call exposes a segment after this point
-            message = f"{client.account.name} made no call in its time to live"
-            logs.warning("expired", message, **client.log_fields())
+        if self.clock() - max(client.last_call, arena.last_reply) > ttl:
+            client.account.closed = True  # at once, so that no later call exposes a segment
+            client.log("expired", "made no call in its time to live", logs.warning)
             self.tasks.start(self.close(client, keep=arena.source.maybe_mapped()))

@@ -1,14 +1,19 @@
-"""Chooses the device and how its memory is shared."""
+"""Chooses the device and how its memory is shared, and watches it for failure."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from arena_broker import logs
 from arena_broker.config import Config
 from arena_broker.daemon import probe
-from arena_broker.errors import StartupError
+from arena_broker.errors import LimitError, StartupError
+from arena_broker.tasks import Sleep, in_thread
 from arena_core.devices import open_device
 from arena_core.devices.base import Device
 from arena_core.errors import DeviceError
+
+_CHECK_SECONDS = 1.0
 
 
 def choose_device(name: str) -> Device:
@@ -48,3 +53,14 @@ def _first_that_works(config: Config, device: Device) -> str:
         logs.warning("handles", f"{kind} handles do not work here: {reason}", kind=kind)
         reasons.append(f"{kind}: {reason}")
     raise StartupError(f"{device.name} cannot share memory ({'; '.join(reasons)})")
+
+
+async def watch_device(device: Device, on_error: Callable[[Exception], None], sleep: Sleep) -> None:
+    """Check the device until it fails for good, so that an idle broker notices too."""
+    while True:
+        await sleep(_CHECK_SECONDS)
+        try:
+            await in_thread(device.verify)
+        except (DeviceError, LimitError) as error:
+            if getattr(error, "sticky", False):
+                return on_error(error)

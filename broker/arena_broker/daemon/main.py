@@ -23,13 +23,13 @@ from arena_broker.buffers.store import Buffers
 from arena_broker.clients.link import Links
 from arena_broker.clients.registry import Registry
 from arena_broker.config import VERSION, Config, parse
-from arena_broker.daemon.device import choose_device, choose_handles
+from arena_broker.daemon.device import choose_device, choose_handles, watch_device
 from arena_broker.daemon.sockets import Sockets
-from arena_broker.errors import LimitError, StartupError
+from arena_broker.errors import StartupError
 from arena_broker.messages import SERVICE
-from arena_broker.service import Service
 from arena_broker.service.interceptor import Interceptor
-from arena_broker.tasks import in_thread
+from arena_broker.service.servicer import Service
+from arena_broker.tasks import Sleep
 from arena_broker.telemetry.counters import Counters
 from arena_core.devices.base import Device
 from arena_core.errors import ArenaError, DeviceError
@@ -38,19 +38,18 @@ from arena_proto import addresses, limits
 from arena_proto.arena_pb2_grpc import add_ArenaServiceServicer_to_server
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_DEVICE_CHECK_SECONDS = 1.0
 _SPARE_LINKS = 64  # connections beyond --max-clients, so that a refusal can be explained
 _DESCRIPTORS_PER_CLIENT = 6  # two sockets, a pidfd, the notice socket, a counters page, an event
 
 
-def main(arguments: Sequence[str], epilog: str = "") -> int:
+def main(arguments: Sequence[str], epilog: str = "", sleep: Sleep = asyncio.sleep) -> int:
     config = parse(arguments, os.environ, epilog)
     logs.configure(config.log_format)
     for number in _STOP_SIGNALS:  # a container's first process has no default action for them
         signal.signal(number, lambda *_: sys.exit(0))
 
     async def serve() -> None:
-        await Daemon(config, device, handles, sockets).run()
+        await Daemon(config, device, handles, sockets).run(sleep)
 
     try:
         device = choose_device(config.device)
@@ -104,7 +103,7 @@ class Daemon:
         self._health = health.aio.HealthServicer()
         self._stop = asyncio.Event()
 
-    async def run(self) -> None:
+    async def run(self, sleep: Sleep) -> None:
         self._watch_for_stop()
         await self._add_services()
         if self._config.metrics:
@@ -113,7 +112,7 @@ class Daemon:
         self._announce()
         self._registry.tasks.start(self._registry.sweep_for_ever())
         if self._device.needs_context:
-            self._registry.tasks.start(self._watch_device())
+            self._registry.tasks.start(watch_device(self._device, self._fail_if_sticky, sleep))
 
         await self._stop.wait()
         await self._drain()
@@ -174,14 +173,6 @@ class Daemon:
         if self._config.ready_fd is not None:
             with contextlib.suppress(BrokenPipeError), open(self._config.ready_fd, "wb") as pipe:
                 pipe.write(b"\n")
-
-    async def _watch_device(self) -> None:
-        while not self._registry.failure:
-            await asyncio.sleep(_DEVICE_CHECK_SECONDS)
-            try:
-                await in_thread(self._device.verify)
-            except (DeviceError, LimitError) as error:
-                self._fail_if_sticky(error)
 
     def _fail_if_sticky(self, error: Exception) -> None:
         if isinstance(error, DeviceError) and error.sticky and not self._registry.failure:

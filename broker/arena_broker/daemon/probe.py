@@ -28,16 +28,14 @@ def why_not(device: Device, kind: str, *, read_back: bool = True) -> str | None:
     try:
         segment = device.create(1, device.granularity, kind, zero=False, draft=False)
         try:
-            return _open_elsewhere(device, segment) or (
-                _read(device, segment) if read_back else None
-            )
+            return _share(device, segment, read_back)
         finally:
             device.destroy(segment, revoke=False)
     except (ArenaError, OSError, subprocess.TimeoutExpired) as error:
         return str(error)
 
 
-def _open_elsewhere(device: Device, segment: Segment) -> str | None:
+def _share(device: Device, segment: Segment, read_back: bool) -> str | None:
     handle = segment.ipc_handle.hex() or str(segment.fd)
     child = subprocess.run(
         [sys.executable, "-m", __spec__.name, device.uuid, str(segment.size), handle],
@@ -48,13 +46,11 @@ def _open_elsewhere(device: Device, segment: Segment) -> str | None:
         timeout=_TIMEOUT_SECONDS,
         cwd="/",
     )
-    if not child.returncode:
+    if child.returncode:
+        reason = child.stderr.strip().splitlines() or [f"it exited with status {child.returncode}"]
+        return f"a second process could not open it: {reason[-1]}"
+    if not read_back:
         return None
-    reason = child.stderr.strip().splitlines() or [f"it exited with status {child.returncode}"]
-    return f"a second process could not open it: {reason[-1]}"
-
-
-def _read(device: Device, segment: Segment) -> str | None:
     space, seen = AddressSpace(device), ctypes.create_string_buffer(len(_MARK))
     mapping = space.map_alone(segment)
     try:

@@ -64,7 +64,7 @@ class Sockets:
 
     @contextlib.contextmanager
     def _binding(self, path: Path) -> Iterator[None]:
-        """Make the socket that the block binds private from the start, then admit the group."""
+        """Let the block bind a socket that only the owner can use, and then admit the group."""
         before = os.umask(0o177)
         try:
             yield

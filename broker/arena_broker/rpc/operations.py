@@ -31,7 +31,7 @@ class Operations:
         self.heap = engine.heap
         self._source = source
         self._owned: set[int] = set()  # blocks whose owner reference the broker holds
-        self._viewed: set[int] = set()
+        self._viewed: set[int] = set()  # blocks that the client has a view of
         self._recently_dead: deque[int] = deque()
         self._depths: dict[int, int] = {}  # by open scope
         self._captures: set[int] = set()
@@ -185,9 +185,8 @@ class Operations:
             self.heap.scopes.keep(request.scope_id, block.id)
         dead = self.heap.scopes.exit(request.scope_id, request.failed, request.site, True)
         del self._depths[request.scope_id]
-        return pb.ExitScopeResponse(
-            effects=self._effects(dead), step=self.heap.reports.counters()["step"]
-        )
+        effects = self._effects(dead)
+        return pb.ExitScopeResponse(effects=effects, step=self.heap.reports.counters()["step"])
 
     def begin_capture(self, _: pb.BeginCaptureRequest) -> pb.BeginCaptureResponse:
         check_count(len(self._captures) + 1, limits.CAPTURES, "unreleased captures")

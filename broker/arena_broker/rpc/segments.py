@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Coroutine, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from arena_broker import messages
@@ -17,6 +18,7 @@ from arena_proto import arena_pb2 as pb
 T = TypeVar("T")
 
 
+@dataclass(eq=False)
 class LedgerSource:
     """Leases straight from the ledger. The engine calls it from a worker thread.
 
@@ -24,15 +26,15 @@ class LedgerSource:
     one, it stays charged until the client says that it has unmapped it too.
     """
 
-    def __init__(self, ledger: Ledger, account: Account, handles: str, *, linked: bool) -> None:
-        self.limit = account.quota
-        self.merges = handles == "fd"
+    ledger: Ledger
+    account: Account
+    handles: str
+    linked: bool
+
+    def __post_init__(self) -> None:
+        self.limit, self.merges = self.account.quota, self.handles == "fd"
         self.exposed: set[int] = set()
         self.in_use: dict[int, Segment] = {}
-        self._ledger = ledger
-        self._account = account
-        self._handles = handles
-        self._linked = linked
         self._loop = asyncio.get_running_loop()
         self._removed: list[int] = []
         self._added: list[int] = []
@@ -40,7 +42,7 @@ class LedgerSource:
     @contextlib.contextmanager
     def lease(self, least: int, wanted: int, *, private: bool, wait: bool) -> Iterator[Segment]:
         grant = self._on_loop(
-            self._ledger.grant(self._account, least, wanted, self._handles, wait=wait)
+            self.ledger.grant(self.account, least, wanted, self.handles, wait=wait)
         )
         assert grant.segment
         self.in_use[grant.id] = grant.segment
@@ -49,7 +51,7 @@ class LedgerSource:
         except BaseException:
             self.give_back([grant.id])
             raise
-        if self._linked:
+        if self.linked:
             self._added.append(grant.id)
 
     def give_back(self, segment_ids: Sequence[int]) -> None:
@@ -60,14 +62,14 @@ class LedgerSource:
             for segment_id in segment_ids:
                 del self.in_use[segment_id]
                 self.exposed.discard(segment_id)
-            await self._ledger.release(self._account, unexposed)
+            await self.ledger.release(self.account, unexposed)
 
         self._on_loop(settle())
 
     def maybe_mapped(self) -> list[int]:
         """Return the segments that the client may still have mapped."""
-        leased = self._account.leased
-        return [each for each in leased if each in self.exposed or each not in self.in_use]
+        held = (grant.id for grant in self.account.leased)
+        return [each for each in held if each in self.exposed or each not in self.in_use]
 
     @property
     def has_changes(self) -> bool:

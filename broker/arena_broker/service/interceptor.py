@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Iterator
 from time import perf_counter
 from typing import Any
@@ -12,8 +13,7 @@ from google.protobuf.message import DecodeError
 
 from arena_broker.errors import REFUSALS, to_status
 from arena_broker.messages import SERVICE
-from arena_broker.service.base import Context
-from arena_broker.telemetry.counters import Counters
+from arena_broker.telemetry.counters import LATENCY_BOUNDS, Counters
 
 
 class Interceptor(grpc.aio.ServerInterceptor):
@@ -40,11 +40,11 @@ class Interceptor(grpc.aio.ServerInterceptor):
         def request_in(packets: Any) -> Any:
             return (parse(each) async for each in packets) if streams_in else parse(packets)
 
-        async def unary(packets: Any, context: Context) -> Any:
+        async def unary(packets: Any, context: Any) -> Any:
             with self._reporting(name, context):
                 return await handle(request_in(packets), context)
 
-        async def streaming(packets: Any, context: Context) -> AsyncIterator[Any]:
+        async def streaming(packets: Any, context: Any) -> AsyncIterator[Any]:
             with self._reporting(name, context):
                 async for response in handle(request_in(packets), context):
                     yield response
@@ -53,7 +53,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
         return new_handler(streaming if streams_out else unary, None, handler.response_serializer)
 
     @contextlib.contextmanager
-    def _reporting(self, name: str, context: Context) -> Iterator[None]:
+    def _reporting(self, name: str, context: Any) -> Iterator[None]:
         method, began = self._counters.methods[name], perf_counter()
         try:
             yield
@@ -69,4 +69,6 @@ class Interceptor(grpc.aio.ServerInterceptor):
             context.set_details(status.details)
             context.set_trailing_metadata(status.trailing_metadata)
         finally:
-            method.observe(perf_counter() - began)
+            seconds = perf_counter() - began
+            method.counts[bisect_left(LATENCY_BOUNDS, seconds)] += 1
+            method.seconds += seconds

@@ -10,16 +10,18 @@ import asyncio
 import math
 import threading
 from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from arena_broker.clients.registry import Registry
 from arena_broker.rpc.arena import RpcArena
 from arena_broker.rpc.operations import Operations
-from arena_broker.service.base import Calls, Context
 from arena_core.access import Extent
 from arena_core.errors import ArenaError
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits
+from arena_proto.arena_pb2_grpc import ArenaServiceServicer
 
 T = TypeVar("T")
 
@@ -27,7 +29,7 @@ T = TypeVar("T")
 def _handler(operation: Callable[..., Any], cost: float | Callable[..., int] = 0) -> Any:
     """Make the handler for an operation. ``cost`` is as for ``RpcArena.call``, or computes it."""
 
-    async def handle(self: RpcCalls, request: Any, _: Context) -> Any:
+    async def handle(self: RpcCalls, request: Any, _: Any) -> Any:
         arena = self._arena(request.token)
         blocks = cost(arena.operations, request) if callable(cost) else cost
         return await arena.call(partial(operation, arena.operations, request), request, blocks)
@@ -35,7 +37,10 @@ def _handler(operation: Callable[..., Any], cost: float | Callable[..., int] = 0
     return handle
 
 
-class RpcCalls(Calls):
+@dataclass(eq=False)
+class RpcCalls(ArenaServiceServicer):
+    registry: Registry
+
     Free = _handler(Operations.free, cost=lambda _, request: len(request.block_ids))
     Reset = _handler(Operations.reset, cost=Operations.reclaim_cost)
     MarkStepBoundary = _handler(Operations.mark_step_boundary)
@@ -55,7 +60,7 @@ class RpcCalls(Calls):
     Fill = _handler(Operations.fill, cost=math.inf)
     Copy = _handler(Operations.copy, cost=math.inf)
 
-    async def Alloc(self, request: pb.AllocRequest, _: Context) -> pb.AllocResponse:
+    async def Alloc(self, request: pb.AllocRequest, _: Any) -> pb.AllocResponse:
         arena, response = self._arena(request.token), pb.AllocResponse()
         alloc = partial(arena.operations.alloc, request, response)
         if arena.can_stay_on_loop(request.deferred.ByteSize() + len(request.sizes)):
@@ -71,13 +76,13 @@ class RpcCalls(Calls):
             raise
         return response
 
-    async def Read(self, request: pb.ReadRequest, _: Context) -> AsyncIterator[pb.ReadResponse]:
+    async def Read(self, request: pb.ReadRequest, _: Any) -> AsyncIterator[pb.ReadResponse]:
         block, offset, nbytes = await self._locate(request, request.source)
         for done in range(0, nbytes, limits.CHUNK_BYTES):
             chunk = Extent(block, offset + done, min(limits.CHUNK_BYTES, nbytes - done))
             yield await self._move(request.token, Operations.read, chunk)
 
-    async def Write(self, requests: AsyncIterator[pb.WriteRequest], _: Context) -> pb.WriteResponse:
+    async def Write(self, requests: AsyncIterator[pb.WriteRequest], _: Any) -> pb.WriteResponse:
         first, written = None, 0
         async for request in requests:
             if not first:

@@ -6,58 +6,47 @@ import os
 import time
 
 from arena_broker import messages
+from arena_broker.clients.registry import Registry
 from arena_broker.config import VERSION
-from arena_broker.service.base import Calls, Context
 from arena_broker.telemetry.counters import LATENCY_BOUNDS
 from arena_proto import arena_pb2 as pb
 
 
-class StatusCalls(Calls):
-    metrics_address = ""
-
-    async def GetStatus(self, request: pb.GetStatusRequest, _: Context) -> pb.GetStatusResponse:
-        return self.status()
-
-    def status(self) -> pb.GetStatusResponse:
-        registry = self.registry
-        ledger, counters = registry.ledger, registry.ledger.counters
-        # This comes first, since reading a client's counters is what adds them to the totals.
-        present = [client.status() for client in registry.clients.values()]
-        absent = [
-            pb.ClientStatus(
-                name=account.name,
-                state="absent",
-                held_bytes=account.leased_bytes,
-                attached_bytes=account.attached_bytes,
-            )
-            for account in registry.survivors.values()
-        ]
-        return pb.GetStatusResponse(
-            version=VERSION,
-            pid=os.getpid(),
-            state=registry.state,
-            uptime_seconds=time.monotonic() - counters.started,
-            metrics_address=self.metrics_address,
-            device=messages.device_info(ledger.device),
-            handles=messages.HANDLE_KINDS[registry.handles[0]],
-            capacity=ledger.capacity,
-            reserved_bytes=ledger.used,
-            live_bytes=sum(client.stats.live_bytes for client in present),
-            published_bytes=sum(grant.size for grant in ledger.grants.values() if grant.published),
-            fragmentation=_fragmentation(present),
-            buffers=len(self.buffers),
-            max_clients=registry.config.max_clients,
-            clients=[*present, *absent],
-            totals=pb.Totals(**counters.totals),
-            refusals=counters.refusals["quota"] + counters.refusals["capacity"],
-            refusals_by_reason=counters.refusals,
-            latency_bounds=LATENCY_BOUNDS,
-            methods=[
-                pb.MethodStats(method=name, counts=m.counts, seconds=m.seconds, errors=m.errors)
-                for name, m in counters.methods.items()
-                if any(m.counts)
-            ],
+def broker_status(registry: Registry, buffers: int, metrics_address: str) -> pb.GetStatusResponse:
+    ledger, counters = registry.ledger, registry.ledger.counters
+    # This comes first, since reading a client's counters is what adds them to the totals.
+    present = [client.status() for client in registry.clients.values()]
+    absent = [
+        pb.ClientStatus(
+            name=account.name,
+            state="absent",
+            held_bytes=account.leased_bytes,
+            attached_bytes=account.attached_bytes,
         )
+        for account in registry.survivors.values()
+    ]
+    return pb.GetStatusResponse(
+        version=VERSION,
+        pid=os.getpid(),
+        state=registry.state,
+        uptime_seconds=time.monotonic() - counters.started,
+        metrics_address=metrics_address,
+        device=messages.device_info(ledger.device),
+        handles=messages.HANDLE_KINDS[registry.handles[0]],
+        capacity=ledger.capacity,
+        reserved_bytes=ledger.used,
+        live_bytes=sum(client.stats.live_bytes for client in present),
+        published_bytes=sum(grant.size for grant in ledger.grants.values() if grant.published),
+        fragmentation=_fragmentation(present),
+        buffers=buffers,
+        max_clients=registry.config.max_clients,
+        clients=[*present, *absent],
+        totals=pb.Totals(**counters.totals),
+        refusals=counters.refusals["quota"] + counters.refusals["capacity"],
+        refusals_by_reason=counters.refusals,
+        latency_bounds=LATENCY_BOUNDS,
+        methods=[method for method in counters.methods.values() if any(method.counts)],
+    )
 
 
 def _fragmentation(clients: list[pb.ClientStatus]) -> float:

@@ -3,37 +3,18 @@
 from __future__ import annotations
 
 import time
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping
 
 from arena_broker.messages import SERVICE
+from arena_proto import arena_pb2 as pb
 
 REFUSAL_REASONS = ("quota", "capacity", "limit", "forbidden", "token", "unavailable")
 LATENCY_BOUNDS = (25e-6, 100e-6, 250e-6, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0)
 
-# An arena's counters, and the totals that they add to.
-_TOTALLED = {
-    "step": "steps",
-    "allocations": "allocations",
-    "poison_fills": "poison_fills",
-    "skipped_fills": "skipped_fills",
-    "stale_frees": "stale_frees",
-}
+# An arena's counters that add to the totals of the same names, except that "step" adds to "steps".
+_TOTALLED = ("step", "allocations", "poison_fills", "skipped_fills", "stale_frees")
 _MOST_PER_SECOND = 10_000_000
-
-
-class MethodCounters:
-    """One RPC's latency histogram and errors. It takes no lock, because every call updates it."""
-
-    def __init__(self) -> None:
-        self.counts = [0] * (len(LATENCY_BOUNDS) + 1)
-        self.seconds = 0.0
-        self.errors = 0
-
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(LATENCY_BOUNDS, seconds)] += 1
-        self.seconds += seconds
 
 
 class Counters:
@@ -41,7 +22,8 @@ class Counters:
         self.started = time.monotonic()
         self.totals: Counter[str] = Counter()  # by the fields of Totals in arena.proto
         self.refusals = dict.fromkeys(REFUSAL_REASONS, 0)
-        self.methods = {method.name: MethodCounters() for method in SERVICE.methods}
+        zeros = [0] * (len(LATENCY_BOUNDS) + 1)
+        self.methods = {m: pb.MethodStats(method=m, counts=zeros) for m in SERVICE.methods_by_name}
 
 
 class ArenaTally:
@@ -63,8 +45,8 @@ class ArenaTally:
             self.baseline = dict(counters) if any(counters.values()) else None
             return
         most = int((time.monotonic() - self._opened + 1) * _MOST_PER_SECOND)
-        for name, total in _TOTALLED.items():
+        for name in _TOTALLED:
             gain = min(counters[name] - self.baseline[name], most) - self._counted[name]
             if gain > 0:
                 self._counted[name] += gain
-                self._totals[total] += gain
+                self._totals["steps" if name == "step" else name] += gain

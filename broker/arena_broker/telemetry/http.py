@@ -67,7 +67,8 @@ class HttpServer:
 
     async def _answer(self, head: bytes) -> bytes:
         http = h11.Connection(h11.SERVER)
-        http.receive_data(head)
+        # No header matters here, and h11 would refuse a hand-written probe that sends no Host.
+        http.receive_data(head.partition(b"\r\n")[0] + b"\r\nHost: broker\r\n\r\n")
         request = None
         with contextlib.suppress(h11.RemoteProtocolError):
             request = http.next_event()

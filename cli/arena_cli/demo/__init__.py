@@ -35,12 +35,12 @@ def main(arguments: Sequence[str]) -> int:
         library = library_for(arena)
         print(f"A broker serves {arena.device} at {arena.address}.")
         print(f"This process (pid {os.getpid()}) computes with {library.name} in its memory.\n")
-        as_expected = [_show_training(arena, library)]
+        as_expected = _show_training(arena, library)
         for number, bug in enumerate(bugs.ALL, 1):
-            as_expected.append(_show_bug(number, bug, arena.address, library))
-    if not all(as_expected):
+            as_expected &= _show_bug(number, bug, arena.address, library)
+    if not as_expected:
         print("\nSomething above did not go as it should.", file=sys.stderr)
-    return 0 if all(as_expected) else 1
+    return int(not as_expected)
 
 
 def _show_training(arena: ac.Arena, library: Library) -> bool:

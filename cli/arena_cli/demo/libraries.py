@@ -1,4 +1,4 @@
-"""The little that the demo does differently with NumPy and with CuPy."""
+"""The few operations that the demo does differently in NumPy and CuPy."""
 
 from __future__ import annotations
 

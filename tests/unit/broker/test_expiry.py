@@ -1,7 +1,11 @@
 """The time to live of an arena with no link, on a clock that the test moves."""
 
 import asyncio
+import contextlib
 import socket
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -13,7 +17,7 @@ from arena_broker.clients.link import Links
 from arena_broker.clients.registry import Registry
 from arena_broker.config import Config
 from arena_broker.errors import UnknownArenaError, to_status
-from arena_broker.service import Service
+from arena_broker.service.servicer import Service
 from arena_broker.telemetry.counters import Counters
 from arena_core.devices import open_device
 from arena_proto import arena_pb2 as pb
@@ -26,10 +30,10 @@ def clock():
     return SimpleNamespace(now=0.0)
 
 
-@pytest.fixture
-async def service(clock, folder):
+@contextlib.asynccontextmanager
+async def handlers(clock, folder, device="host", handles="fd"):
     """A broker's handlers in this process, with a time to live of 2 s and one linked client."""
-    device, loop = open_device("host"), asyncio.get_running_loop()
+    device, loop = open_device(device), asyncio.get_running_loop()
     ledger = Ledger(device, 64 * MIB, Counters(), zero=True, trim_wait=0, descriptors=100)
     listener, link = (socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(2))
     with listener, link:
@@ -38,7 +42,7 @@ async def service(clock, folder):
         link.connect(listener.getsockname())
         link.setblocking(False)
         links = Links(listener, 1)
-        registry = Registry(Config(ttl=2), ledger, links, folder, ["fd"], lambda: clock.now)
+        registry = Registry(Config(ttl=2), ledger, links, folder, [handles], lambda: clock.now)
         service = Service(registry, Buffers(ledger, registry.max_quota))
         greeting = await loop.sock_recv(link, limits.PACKET_BYTES)
         service.ticket = link_pb2.Greeting.FromString(greeting).ticket
@@ -46,6 +50,12 @@ async def service(clock, folder):
         loop.remove_reader(listener)
         for client in list(registry.clients.values()):
             await registry.close(client)
+
+
+@pytest.fixture
+async def service(clock, folder):
+    async with handlers(clock, folder) as service:
+        yield service
 
 
 async def test_an_arena_with_no_link_expires_unless_it_calls(service, clock):
@@ -72,3 +82,34 @@ async def test_an_arena_with_no_link_expires_unless_it_calls(service, clock):
     while service.status().reserved_bytes:  # the engine is closed on a thread
         await asyncio.sleep(0.001)
     assert await stats(busy) and await stats(linked)
+
+
+def test_expiry_keeps_memory_that_may_be_open_by_ipc_handle(cuda_env, folder):
+    command = [sys.executable, "-m", __name__, folder]  # the driver is chosen as a process starts
+    subprocess.run(command, env=cuda_env, cwd=Path(__file__).parents[3], check=True, timeout=120)
+
+
+async def expire_with_an_open_ipc_handle(folder):
+    def held():
+        return [(client.state, client.held_bytes) for client in service.status().clients]
+
+    clock = SimpleNamespace(now=0.0)
+    async with handlers(clock, folder, "0", "ipc") as service:
+        token = (await service.OpenArena(pb.OpenArenaRequest(mode=pb.MODE_RPC), None)).token
+        blocks = await service.Alloc(pb.AllocRequest(token=token, sizes=[2 * MIB] * 2), None)
+        request = pb.GetIpcHandleRequest(token=token, block_id=blocks.block_ids[0])
+        shown = (await service.GetIpcHandle(request, None)).segment_id
+        assert held() == [("open", 4 * MIB)]
+        clock.now = 2.1
+        service.registry.sweep()
+        while held() == [("closed", 4 * MIB)]:  # the engine is closed on a thread
+            await asyncio.sleep(0.001)
+        assert held() == [("closed", 2 * MIB)]
+        await service.ReturnSegments(
+            pb.ReturnSegmentsRequest(token=token, segment_ids=[shown]), None
+        )
+        assert held() == []
+
+
+if __name__ == "__main__":
+    asyncio.run(expire_with_an_open_ipc_handle(Path(sys.argv[1])))

@@ -174,6 +174,7 @@ def test_stalled_and_garbled_peers_delay_nobody(host):
     [
         (b"GET /healthz HTTP/1.0", b"200 OK", b"serving\n"),
         (b"HEAD /healthz HTTP/1.1\r\nHost: x", b"200 OK", b""),
+        (b"GET /healthz HTTP/1.1", b"200 OK", b"serving\n"),
         (b"hello", b"400 Bad Request", b"this port speaks HTTP/1.1\n"),
     ],
 )

@@ -185,16 +185,6 @@ def test_a_survivor_is_counted_once_however_its_resumes_go():
         eventually(lambda: not any((broker.directory / "broker.sock.held").iterdir()))
 
 
-def test_expiry_keeps_memory_that_may_be_open_by_ipc_handle(cuda_env):
-    with Broker("--device=0", "--handles=ipc", "--ttl=2", env=cuda_env) as broker:
-        job = Peer(broker, "rpc", linked=False)
-        shown, _ = job.Alloc(sizes=[2 * MIB, 2 * MIB]).block_ids
-        segment = job.GetIpcHandle(block_id=shown).segment_id
-        eventually(lambda: held(broker) == [("closed", 2 * MIB)])
-        job.ReturnSegments(segment_ids=[segment])
-        assert held(broker) == []
-
-
 def test_an_arena_with_no_link_gives_way_without_being_asked(host):
     with Peer(host, "rpc", linked=False) as idle, Peer(host) as job:
         idle.Free(block_ids=idle.Alloc(sizes=[60 * MIB]).block_ids)

@@ -59,10 +59,25 @@ def test_a_second_signal_ends_the_drain():
         assert broker.kill(signal.SIGINT) == 0
 
 
+class Hurried(Broker):
+    """A broker whose clock runs a hundred times too fast between checks of its device."""
+
+    PROGRAM = (
+        "import asyncio, sys; from arena_broker.daemon.main import main; "
+        "sys.exit(main(sys.argv[1:], sleep=lambda seconds: asyncio.sleep(seconds / 100)))"
+    )
+
+    def start(self):
+        command = [sys.executable, "-c", self.PROGRAM, f"--socket={self.socket}", *self.flags]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(command, env=self.env, stdout=log, stderr=log)
+        eventually(lambda: "serving" in self.log, 120)
+
+
 @pytest.mark.standin
 def test_a_sticky_error_is_noticed_with_no_call_and_stops_every_grant(folder, capsys):
     env = standin.environment(fault_file=folder / "fault")
-    with Broker("--device=0", "--handles=fd", "--metrics=127.0.0.1:0", env=env) as broker:
+    with Hurried("--device=0", "--handles=fd", "--metrics=127.0.0.1:0", env=env) as broker:
         with Peer(broker) as leased, Peer(broker, "rpc") as hosted:
             leased.lease(MIB)
             (block,) = hosted.Alloc(sizes=[MIB]).block_ids
