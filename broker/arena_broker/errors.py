@@ -59,8 +59,8 @@ _KINDS: list[tuple[type[Exception], pb.ErrorKind.ValueType, grpc.StatusCode]] = 
     (LimitError, pb.ERROR_KIND_LIMIT, _Code.RESOURCE_EXHAUSTED),
     (errors.ArenaError, pb.ERROR_KIND_UNSPECIFIED, _Code.FAILED_PRECONDITION),
     (ValueError, pb.ERROR_KIND_BAD_ARGUMENT, _Code.INVALID_ARGUMENT),
+    (Exception, pb.ERROR_KIND_UNSPECIFIED, _Code.INTERNAL),  # a bug in the broker
 ]
-_UNKNOWN = (pb.ERROR_KIND_UNSPECIFIED, None)
 # The reason that a failed call is counted under. The ledger counts refusals of memory itself.
 REFUSALS: dict[type[Exception], str] = {
     LimitError: "limit",
@@ -76,10 +76,10 @@ def to_status(error: Exception) -> grpc.Status:
         logs.warning("shortage", f"the system refused the broker: {error}")
         error = LimitError(f"the system refused the broker: {error.strerror}")
     message = str(error)
-    kind, code = next((row[1:] for row in _KINDS if isinstance(error, row[0])), _UNKNOWN)
-    if not code:
+    matched, kind, code = next(row for row in _KINDS if isinstance(error, row[0]))
+    if matched is Exception:
         logs.error("bug", "a call failed unexpectedly", error)
-        code, message = _Code.INTERNAL, repr(error)
+        message = repr(error)
     detail = pb.ErrorDetail(kind=kind)
     if isinstance(error, DeadBlockError) and error.block:
         detail.block.CopyFrom(messages.block(error.block))

@@ -9,6 +9,7 @@ import queue
 from datetime import datetime, timezone
 from functools import partial
 from logging.handlers import QueueHandler, QueueListener
+from types import SimpleNamespace
 from typing import Any
 
 _BACKLOG_LINES = 10_000
@@ -58,7 +59,10 @@ class BackgroundHandler(QueueHandler):
     def __init__(self, fd: int) -> None:
         self._backlog: queue.Queue[logging.LogRecord] = queue.Queue(_BACKLOG_LINES)
         super().__init__(self._backlog)
-        _Writer(self._backlog, fd).start()
+        self._fd = fd
+        # A StreamHandler is not used, because logging.shutdown() waits for ever on a blocked one.
+        writer: Any = SimpleNamespace(handle=self._write)
+        QueueListener(self._backlog, writer).start()
 
     def enqueue(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(queue.Full):
@@ -68,13 +72,6 @@ class BackgroundHandler(QueueHandler):
         with (written := self._backlog.all_tasks_done):
             written.wait_for(lambda: not self._backlog.unfinished_tasks, _FLUSH_SECONDS)
 
-
-class _Writer(QueueListener):
-    # It has no StreamHandler, because logging.shutdown() would wait for ever on a blocked one.
-    def __init__(self, backlog: queue.Queue[logging.LogRecord], fd: int) -> None:
-        super().__init__(backlog)
-        self._fd = fd
-
-    def handle(self, record: logging.LogRecord) -> None:
+    def _write(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError), open(self._fd, "wb", closefd=False) as file:
             file.write(f"{record.msg}\n".encode(errors="backslashreplace"))

@@ -30,14 +30,13 @@ def main(arguments: Sequence[str]) -> int:
         try:
             for socket in brokers.find(options.socket):
                 require_serving(socket, options.timeout)
+            print("SERVING")
+            return 0
         except ArenaError as error:
             if time.monotonic() >= deadline:
                 print(f"NOT_SERVING: {error}", file=sys.stderr)
                 return 1
-            time.sleep(_RETRY_SECONDS)
-        else:
-            print("SERVING")
-            return 0
+        time.sleep(_RETRY_SECONDS)
 
 
 def require_serving(socket: Path, timeout: float) -> None:

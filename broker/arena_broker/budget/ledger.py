@@ -55,7 +55,14 @@ class Ledger:
 
         ``kind`` is fd, ipc or private. A ``draft`` of a named buffer is outside the quota.
         """
-        self._check_counts(account)
+        asked = account.in_flight + 1
+        check_count(asked, limits.GRANTS_IN_FLIGHT, "requests for memory at once")
+        check_count(len(account.holds) + asked, limits.SEGMENTS, "segments")
+        if len(self.grants) + asked > self.descriptors:
+            raise LimitError(
+                f"the broker has {len(self.grants)} segments, and no descriptor to spare for "
+                "another; raise its hard limit on open files (ulimit -Hn)"
+            )
         least, wanted = (round_up(n, self.device.granularity) for n in (least, max(least, wanted)))
         room = self.capacity if draft else account.quota - account.leased_bytes
         if least > room and not draft:
@@ -89,16 +96,6 @@ class Ledger:
             await self.release(account, [grant.id])
             raise
         return grant
-
-    def _check_counts(self, account: Account) -> None:
-        asked = account.in_flight + 1
-        check_count(asked, limits.GRANTS_IN_FLIGHT, "requests for memory at once")
-        check_count(len(account.holds) + asked, limits.SEGMENTS, "segments")
-        if len(self.grants) + asked > self.descriptors:
-            raise LimitError(
-                f"the broker has {len(self.grants)} segments, and no descriptor to spare for "
-                "another; raise its hard limit on open files (ulimit -Hn)"
-            )
 
     async def _take(self, account: Account, size: int, wait: bool) -> None:
         """Add ``size`` to the bytes in use, waiting for other clients to trim if that may help."""

@@ -22,10 +22,11 @@ def choose_capacity(config: Config, device: Device, inherited: int) -> int:
     free, total = device.memory()
     free = min(free + inherited, total)
     headroom = config.headroom
-    if headroom is None:
-        # A private broker's job may fill the GPU, as it could alone. The driver refuses the rest.
-        whole_gpu = config.private and device.needs_context
-        headroom = 0 if whole_gpu else _usual_headroom(device, free, total)
+    if headroom is None and config.private and device.needs_context:
+        headroom = 0  # the job may fill the GPU, as it could alone, and the driver refuses the rest
+    elif headroom is None:
+        for_programs = free // 5 if device.uses_host_memory else total // 10
+        headroom = max(for_programs, min(2 * GIB, total // 2) if device.needs_context else 0)
     if config.capacity is None:
         if free - headroom < device.granularity:
             raise StartupError(
@@ -50,12 +51,6 @@ def choose_capacity(config: Config, device: Device, inherited: int) -> int:
             free=free,
         )
     return config.capacity
-
-
-def _usual_headroom(device: Device, free: int, total: int) -> int:
-    for_programs = free // 5 if device.uses_host_memory else total // 10
-    for_contexts = min(2 * GIB, total // 2) if device.needs_context else 0
-    return max(for_programs, for_contexts)
 
 
 def choose_quota(config: Config, request: pb.OpenArenaRequest, least: int, most: int) -> int:

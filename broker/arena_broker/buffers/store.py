@@ -10,7 +10,7 @@ from arena_broker.budget.accounts import Account, Grant
 from arena_broker.budget.ledger import Ledger
 from arena_broker.clients.client import Client
 from arena_broker.errors import ForbiddenError, NotFoundError, check_count
-from arena_core.errors import ArenaError, OutOfMemoryError
+from arena_core.errors import OutOfMemoryError
 from arena_core.sizes import format_size
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits
@@ -36,7 +36,7 @@ class Buffers:
         return len(self._named)
 
     async def begin(self, client: Client, name: str, size: int) -> Grant:
-        self._require_replaceable(uid_of(client), name)
+        self._require_replaceable(client.require_link().uid, name)
         if size > (most := self._max_quota):
             error = OutOfMemoryError(
                 f"a buffer of {format_size(size)} is more than the {format_size(most)} that this "
@@ -50,7 +50,7 @@ class Buffers:
         return await self._ledger.grant(client.account, size, size, kind, wait=True, draft=True)
 
     async def commit(self, client: Client, request: pb.CommitPublishRequest) -> None:
-        self._require_replaceable(uid := uid_of(client), request.name)
+        self._require_replaceable(uid := client.require_link().uid, request.name)
         grant = self._ledger.held_by(client.account, request.segment_id)
         if grant.published or not grant.segment or grant.leased:
             raise ValueError(f"segment {grant.id} is not one that BeginPublish returned")
@@ -69,7 +69,7 @@ class Buffers:
             await self._ledger.close(replaced.account)
 
     def attach(self, client: Client, name: str) -> Version:
-        uid_of(client)  # raises if the client has no link to receive the descriptor on
+        client.require_link()  # descriptors travel only over a link
         buffer = self._find(name)
         self._ledger.attach(client.account, buffer.grant)
         return buffer
@@ -117,9 +117,3 @@ def _check_arrays(arrays: Sequence[pb.Array], size: int) -> None:
             raise ValueError(f"array {array.key!r} does not fit in its segment")
     if len({array.key for array in arrays}) < len(arrays):
         raise ValueError("two arrays have the same key")
-
-
-def uid_of(client: Client) -> int:
-    if not client.link:
-        raise ArenaError("named buffers need an arena opened with a ticket from the link socket")
-    return client.link.uid

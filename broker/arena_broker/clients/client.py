@@ -41,6 +41,11 @@ class Client:
     rpcs: int = 0
     _page: int | None = None  # the memory file in which a leased arena keeps its counters
 
+    def require_link(self) -> Link:
+        if self.link:
+            return self.link
+        raise ArenaError("named buffers need an arena opened with a ticket from the link socket")
+
     def answer_fetch(
         self, ledger: Ledger, request: link_pb2.Fetch, send: Callable[[Sequence[int]], None]
     ) -> None:

@@ -166,19 +166,15 @@ class Registry:
             raise ValueError(f"no arena here could hold the {format_size(claimed)} claimed")
 
     async def _resume(self, account: Account, resume: pb.OpenArenaRequest.Resume) -> None:
-        before = self.survivors.pop(key_of(resume.token), None)
-        if not before:
-            leased, attached = (
-                [(segment.id, segment.size) for segment in segments]
-                for segments in (resume.leased, resume.attached)
-            )
+        leased = [(segment.id, segment.size) for segment in resume.leased]
+        attached = [(segment.id, segment.size) for segment in resume.attached]
+        if before := self.survivors.pop(key_of(resume.token), None):
+            self.ledger.accounts.discard(before)
+            account.holds = before.holds
+            await self.ledger.release(account, account.all_except(n for n, _ in leased + attached))
+        else:
             self.ledger.adopt(account, Record(account.name, leased, attached))
             account.save()
-            return
-        self.ledger.accounts.discard(before)
-        account.holds = before.holds
-        claimed = [segment.id for segment in (*resume.leased, *resume.attached)]
-        await self.ledger.release(account, account.all_except(claimed))
 
     def _link_ended(self, client: Client, process_ended: bool) -> None:
         """Close the arena. Segments from an earlier broker cannot be revoked, so a client that is
@@ -202,16 +198,15 @@ class Registry:
             self._closed_engines.add(client.rpc_arena.engine)
         await self._release(client, client.account.all_except(keep))
 
-    async def give_back(self, client: Client, segment_ids: Sequence[int]) -> None:
-        check_count(len(segment_ids), limits.BATCH, "segments in one call")
-        if client.rpc_arena and any(each in client.rpc_arena.source.in_use for each in segment_ids):
+    async def give_back(self, client: Client, ids: Sequence[int], all_except: bool = False) -> None:
+        """Release the listed segments, or all but those and the ones that an rpc arena leases."""
+        check_count(len(ids), limits.BATCH, "segments in one call")
+        if all_except:
+            own = [grant.id for grant in client.account.leased if client.rpc_arena]
+            ids = list(client.account.all_except([*ids, *own]))
+        elif client.rpc_arena and any(each in client.rpc_arena.source.in_use for each in ids):
             raise ArenaError("the arena is still using that segment; call Trim first")
-        await self._release(client, segment_ids)
-
-    async def keep_only(self, client: Client, segment_ids: Sequence[int]) -> None:
-        check_count(len(segment_ids), limits.BATCH, "segments in one call")
-        own = [grant.id for grant in client.account.leased if client.rpc_arena]
-        await self._release(client, client.account.all_except([*segment_ids, *own]))
+        await self._release(client, ids)
 
     async def _release(self, client: Client, segment_ids: Iterable[int]) -> None:
         """Release segments, and forget the client if it is closed and now holds none."""

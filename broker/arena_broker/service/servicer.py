@@ -8,7 +8,7 @@ from typing import Any
 
 from arena_broker import messages
 from arena_broker.budget.accounts import Grant
-from arena_broker.buffers.store import Buffers, uid_of
+from arena_broker.buffers.store import Buffers
 from arena_broker.clients.client import Client
 from arena_broker.errors import check_count
 from arena_broker.service.rpc import RpcCalls
@@ -91,13 +91,10 @@ class Service(RpcCalls):
         self, request: pb.ReturnSegmentsRequest, _: Any
     ) -> pb.ReturnSegmentsResponse:
         client = self.registry.find(request.token, even_closed=True)
-        if request.HasField("all_except"):
-            if request.segment_ids:
-                raise ValueError("give segment_ids or all_except, not both")
-            work = self.registry.keep_only(client, request.all_except.segment_ids)
-        else:
-            work = self.registry.give_back(client, request.segment_ids)
-        await self.registry.tasks.finish(work)
+        if (all_except := request.HasField("all_except")) and request.segment_ids:
+            raise ValueError("give segment_ids or all_except, not both")
+        ids = request.segment_ids or request.all_except.segment_ids
+        await self.registry.tasks.finish(self.registry.give_back(client, ids, all_except))
         return pb.ReturnSegmentsResponse()
 
     async def BeginPublish(
@@ -120,11 +117,9 @@ class Service(RpcCalls):
         return pb.AttachResponse(segment=messages.segment(found.grant.segment), arrays=found.arrays)
 
     async def Unpublish(self, request: pb.UnpublishRequest, _: Any) -> pb.UnpublishResponse:
-        if request.ticket:
-            uid = self.registry.links.find(request.ticket).uid
-        else:
-            uid = uid_of(self.registry.find(request.token))
-        await self.registry.tasks.finish(self.buffers.remove(uid, request.name))
+        links, ticket = self.registry.links, request.ticket
+        link = links.find(ticket) if ticket else self.registry.find(request.token).require_link()
+        await self.registry.tasks.finish(self.buffers.remove(link.uid, request.name))
         return pb.UnpublishResponse()
 
     async def ListBuffers(self, *_: object) -> pb.ListBuffersResponse:

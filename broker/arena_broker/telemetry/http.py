@@ -84,17 +84,14 @@ class HttpServer:
             return HTTPStatus.METHOD_NOT_ALLOWED, b"only GET and HEAD work here\n", _TEXT
         path = request.target.partition(b"?")[0]
         if path == b"/metrics":
-            return HTTPStatus.OK, await self._metrics(), _PROMETHEUS_TEXT
+            # Concurrent requests share one rendering, which is never older than any of them.
+            self._rendering = self._rendering or asyncio.create_task(self._render_after_rest())
+            return HTTPStatus.OK, await asyncio.shield(self._rendering), _PROMETHEUS_TEXT
         if path == b"/healthz":
             state = self._state()
             status = HTTPStatus.OK if state == "serving" else HTTPStatus.SERVICE_UNAVAILABLE
             return status, f"{state}\n".encode(), _TEXT
         return HTTPStatus.NOT_FOUND, b"try /metrics or /healthz\n", _TEXT
-
-    async def _metrics(self) -> bytes:
-        """Return figures no older than the request. Concurrent requests share one rendering."""
-        self._rendering = self._rendering or asyncio.create_task(self._render_after_rest())
-        return await asyncio.shield(self._rendering)
 
     async def _render_after_rest(self) -> bytes:
         await asyncio.sleep(self._rest_until - time.monotonic())

@@ -53,14 +53,10 @@ class _CuPy(Library):
     def view(self, storage: ac.Storage) -> Any:
         return storage.cupy()
 
-    def computing(self, arena: ac.Arena) -> contextlib.AbstractContextManager[object]:
-        cuda = self.xp.cuda
-        stream: contextlib.AbstractContextManager[object] = (
-            cuda.Stream.from_external(arena.stream)
-            if hasattr(cuda.Stream, "from_external")
-            else cuda.ExternalStream(arena.stream.handle)
-        )
-        return stream
+    def computing(self, arena: ac.Arena) -> Any:
+        if hasattr(self.xp.cuda.Stream, "from_external"):
+            return self.xp.cuda.Stream.from_external(arena.stream)
+        return self.xp.cuda.ExternalStream(arena.stream.handle)
 
     def fill_slowly(self, arena: ac.Arena, view: Any, value: float) -> None:
         cycles = np.int64(_SLOW_SECONDS * 2e9)

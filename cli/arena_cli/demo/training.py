@@ -32,11 +32,9 @@ class _Network:
     def put(self, array: np.ndarray[Any, Any]) -> Any:
         return self._view(self._arena.from_array(array.astype("float32")))
 
-    def _new(self, *shape: int) -> Any:
-        return self._view(self._arena.empty(shape, "float32"))
-
     def _product(self, a: Any, b: Any) -> Any:
-        return self._xp.matmul(a, b, out=self._new(a.shape[0], b.shape[1]))
+        out = self._view(self._arena.empty((a.shape[0], b.shape[1]), "float32"))
+        return self._xp.matmul(a, b, out=out)
 
     def forward(self, x: Any) -> tuple[Any, Any]:
         xp = self._xp
