@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from arena_cli.run import growth, program, summary
+from arena_cli.run import program, summary
 from arena_cli.run.arenas import HOST, Arenas
 from arena_cli.run.frameworks import Frameworks
 from arena_core.parsing import parse_device
@@ -103,8 +103,6 @@ def main(arguments: Sequence[str]) -> int:
         return status
 
     outcomes = arenas.conclude()
-    for outcome in outcomes:
-        growth.set_aside_slow_growth(outcome)
     findings = [finding for outcome in outcomes for finding in outcome.findings]
     program.print_last(summary.describe(outcomes, frameworks.notes()))
     if options.findings:

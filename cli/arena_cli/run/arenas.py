@@ -17,17 +17,18 @@ from typing import TYPE_CHECKING, Any
 import arena_client as ac
 from arena_client import connecting
 from arena_client.arena import runtime_of
+from arena_client.frameworks.torch import cpu
 from arena_client.runtime.lease import LeaseRuntime
 from arena_client.transport.discovery import find_broker
+from arena_core.sizes import MIB
 
 if TYPE_CHECKING:
     from arena_cli.traces import Recorder
 
 HOST = "host"
 
-
-class NotServedError(ac.ArenaError):
-    """The run was confined to another device."""
+# Correct programs keep each step's loss or predictions as CPU tensors, or fill a replay buffer.
+_LEAST_LEAK_PER_STEP = MIB
 
 
 @dataclass
@@ -57,14 +58,14 @@ class Arenas:
         record: Path | None,
         **options: Any,
     ) -> None:
-        # This checks the options.
+        # Bad options are refused before the program starts.
         connecting.open_request(mode="lease", quarantine=None, environ=environ, **options)
         self._environ = environ
         self._options = options
         self._record = record
         self._opened: dict[str, Outcome] = {}
         self._programs_own: list[Outcome] = []
-        self._opening: int | None = None  # the thread that is opening one of the run's
+        self._opening: int | None = None  # the thread that is opening one of the run's arenas
         self._lock = threading.RLock()
         self._only: str | None = None
         self.forked = False
@@ -96,7 +97,7 @@ class Arenas:
 
     def require_served(self, *, on_gpu: bool) -> None:
         if self._only and on_gpu == (self._only == HOST):
-            raise NotServedError(f"this run serves only {self._only}")
+            raise ac.ArenaError(f"this run serves only {self._only}")
 
     def runtime(self, device: str) -> LeaseRuntime:
         runtime = runtime_of(self._get(device))
@@ -111,7 +112,7 @@ class Arenas:
             if device in self._opened:
                 return self._opened[device].arena
             if self._only and (self.forked or device != self._only):
-                raise NotServedError(f"this run serves only {self._only}, in its first process")
+                raise ac.ArenaError(f"this run serves only {self._only}, in its first process")
             name = device.removeprefix("cuda:")
             self._opening = threading.get_ident()
             try:
@@ -173,11 +174,11 @@ class Arenas:
                 with _noting_errors(outcome):
                     outcome.recorder.close()
             if arena.debug:
-                # What the check finds is in findings(), and a closed arena has made its own.
+                # findings() returns what this raises. A closed arena was checked by close().
                 with contextlib.suppress(ac.ArenaError):
                     arena.check()
                 with _noting_errors(outcome):
-                    outcome.findings = arena.findings()
+                    _sort_findings(outcome)
         if record:
             with _noting_errors(outcomes[0]) if outcomes else contextlib.nullcontext():
                 _give_the_named_file_to_the_main_trace(record, outcomes)
@@ -194,13 +195,22 @@ def _noting_errors(outcome: Outcome) -> Iterator[None]:
             outcome.errors.append(str(error))
 
 
+def _sort_findings(outcome: Outcome) -> None:
+    """Keep slow growth of CPU tensors out of the findings, so that it does not fail the run."""
+    places = cpu.allocating_places(runtime_of(outcome.arena))
+    for finding in outcome.arena.findings():
+        rate = finding.bytes_per_step
+        slow = rate is not None and rate < _LEAST_LEAK_PER_STEP and finding.allocated in places
+        (outcome.slow_growth if slow else outcome.findings).append(finding)
+
+
 def _beside(path: Path, device: str) -> Path:
     stem, dot, suffixes = path.name.partition(".")
     return path.with_name(f"{stem}-{device.replace(':', '')}{dot}{suffixes}")
 
 
 def _give_the_named_file_to_the_main_trace(named: Path, outcomes: list[Outcome]) -> None:
-    """NumPy is imported first, but a user means the program's own arena, or else the GPU's."""
+    """The host arena opens first, but --record FILE means the program's own arena, or the GPU's."""
     traced = [each for each in outcomes if each.trace]
     first = next((each for each in traced if each.trace == named), None)
     if not first or not named.is_file():

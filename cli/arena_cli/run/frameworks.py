@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import wrapt
@@ -24,7 +25,6 @@ class Frameworks:
         self._arenas = arenas
         self._environ = environ
         self._host_chosen = host_chosen
-        self._imported = False
         self._notes: dict[str, str] = {}
 
     def hook_on_import(self) -> None:
@@ -33,52 +33,41 @@ class Frameworks:
         wrapt.register_post_import_hook(self._hook_torch, "torch")
 
     def notes(self) -> list[str]:
-        if not self._imported:
+        if not sys.modules.keys() & {"numpy", "cupy", "torch"}:
             return ["the program imported none of NumPy, CuPy and PyTorch, so nothing was hooked"]
         return [f"{framework} {note}" for framework, note in self._notes.items()]
 
     def _hook_numpy(self, numpy: Any) -> None:
-        self._imported = True
         self._hook_on_host("NumPy", frameworks.numpy.install)
 
     def _hook_on_host(self, framework: str, install: Callable[[LeaseRuntime], None]) -> None:
         if self._arenas.forked:  # workers are many, and use the framework's allocator in any case
             return
-        try:
-            install(self._host_arena())
-        except ac.ArenaError as reason:
-            self._not_hooked(framework, reason)
-
-    def _host_arena(self) -> LeaseRuntime:
-        self._arenas.require_served(on_gpu=False)
-        try:
-            return self._arenas.runtime(HOST)
-        except (ac.ArenaError, OSError, ValueError) as error:
-            # As an Exception it could pass for a missing framework, and be ignored.
-            raise SystemExit(f"arena-broker run: {error}") from error
+        with self._noting_failure(framework):
+            self._arenas.require_served(on_gpu=False)
+            try:
+                runtime = self._arenas.runtime(HOST)
+            except (ac.ArenaError, OSError, ValueError) as error:
+                # As an Exception it could pass for a missing framework, and be ignored.
+                raise SystemExit(f"arena-broker run: {error}") from error
+            install(runtime)
 
     def _hook_cupy(self, cupy: Any) -> None:
-        self._imported = True
-        try:
+        with self._noting_failure("CuPy"):
             self._arenas.require_served(on_gpu=True)
             frameworks.cupy.install(self._finder("CuPy"))
-        except ac.ArenaError as reason:
-            self._not_hooked("CuPy", reason)
 
     def _hook_torch(self, torch: Any) -> None:
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
-        self._imported = True
         # torch.compile would otherwise trace into the arena.
         untraced = getattr(torch, "_disable_dynamo", lambda function: function)
         register_optimizer_step_post_hook(untraced(lambda *_: self._end_step()))
         if self._host_chosen or not torch_has_gpu(torch, self._environ):
             self._hook_torch_on_host()
             return
-        try:
+        with self._noting_failure("PyTorch"):
             self._hook_torch_on_gpus(self._finder("PyTorch"))
-        except ac.ArenaError as reason:
-            self._not_hooked("PyTorch", reason)
 
     def _hook_torch_on_gpus(self, find: Callable[[int], LeaseRuntime]) -> None:
         self._arenas.require_served(on_gpu=True)
@@ -107,9 +96,13 @@ class Frameworks:
 
         return find
 
-    def _not_hooked(self, framework: str, reason: Exception) -> None:
-        self._notes[framework] = "was not hooked"
-        _log.warning("arena-broker run: %s is not hooked: %s", framework, reason)
+    @contextlib.contextmanager
+    def _noting_failure(self, framework: str) -> Iterator[None]:
+        try:
+            yield
+        except ac.ArenaError as reason:
+            self._notes[framework] = "was not hooked"
+            _log.warning("arena-broker run: %s is not hooked: %s", framework, reason)
 
     def _end_step(self) -> None:
         runtimes = self._arenas.open_now()

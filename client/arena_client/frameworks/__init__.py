@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import warnings
 from typing import Any
 
@@ -12,6 +13,7 @@ from arena_client.runtime.base import Runtime
 from arena_client.runtime.lease import LeaseRuntime
 from arena_core.errors import ArenaError
 
+_TITLES = {"numpy": "NumPy", "cupy": "CuPy", "torch": "PyTorch"}
 _HOST_HOOKS = {"numpy": numpy.use, "torch": cpu.use}
 _GPU_HOOKS = {"cupy": cupy.use, "torch": cuda.use}
 
@@ -22,7 +24,7 @@ def use(runtime: Runtime, framework: str) -> contextlib.AbstractContextManager[N
     Raises:
         ArenaError: The hook cannot apply. The message says why.
     """
-    if not isinstance(framework, str) or framework not in _HOST_HOOKS | _GPU_HOOKS:
+    if not isinstance(framework, str) or framework not in _TITLES:
         raise ValueError(f"use() takes 'numpy', 'cupy' or 'torch', not {framework!r}")
     runtime.require_open()
     if not isinstance(runtime, LeaseRuntime):
@@ -51,7 +53,7 @@ def reserve(runtime: Runtime, size: int) -> None:
 
 
 class _Use(contextlib.AbstractContextManager[None]):
-    """Complains if it is never entered, since ``arena.use(name)`` alone looks like a switch."""
+    """Warns if it is never entered, since ``arena.use(name)`` alone looks like a switch."""
 
     def __init__(self, framework: str, context: contextlib.AbstractContextManager[None]) -> None:
         self._framework = framework
@@ -62,6 +64,11 @@ class _Use(contextlib.AbstractContextManager[None]):
         if self._entered:
             raise ArenaError("the result of use() is entered once; call use() again")
         self._entered = True
+        try:
+            importlib.import_module(self._framework)
+        except ImportError as error:
+            name = _TITLES[self._framework]
+            raise ArenaError(f"{name} cannot be imported: {error}") from error
         self._context.__enter__()
 
     def __exit__(self, *raised: Any) -> None:

@@ -49,9 +49,6 @@ class _Allocator:
             self._runtimes[gpu] = runtime
         return runtime
 
-    def current_runtime(self) -> LeaseRuntime | None:
-        return self.runtime_for(self._cuda.device.get_device_id())
-
     def __call__(self, size: int) -> Any:
         cuda = self._cuda
         gpu = cuda.device.get_device_id()
@@ -61,9 +58,8 @@ class _Allocator:
         if not size:
             return cuda.MemoryPointer(cuda.UnownedMemory(0, 0, None, gpu), 0)
         if size > MAX_BLOCK_BYTES:
-            raise cuda.memory.OutOfMemoryError(
-                size, runtime.stats().reserved_bytes, runtime.session.terms.quota
-            )
+            reserved, quota = runtime.stats().reserved_bytes, runtime.session.terms.quota
+            raise cuda.memory.OutOfMemoryError(size, reserved, quota)
         stream = runtime.access.streams.note(cuda.get_current_stream(gpu), allocating=True)
         try:
             block = runtime.place(size, None, None, stream, FRAMEWORK)
@@ -79,30 +75,26 @@ def _clear_fft_plans() -> None:
             fft.config.get_plan_cache().clear()
 
 
-def install(find: Callable[[int], LeaseRuntime]) -> Callable[[], None]:
-    """Serve every thread, and return what undoes that."""
-    try:
-        import cupy
-    except ImportError as error:
-        raise ArenaError(f"the cupy hook needs CuPy, which cannot be imported: {error}") from error
+def install(find: Callable[[int], LeaseRuntime]) -> contextlib.ExitStack:
+    """Serve every thread, until the result is closed."""
+    import cupy
 
-    allocator = _Allocator(cupy, find)
-    undo = contextlib.ExitStack()
+    allocator, undo = _Allocator(cupy, find), contextlib.ExitStack()
     for kind in (cupy.cuda.Stream, cupy.cuda.ExternalStream):
-        undo.callback(_announce_captures(kind, allocator))
+        undo.callback(_announce_captures(cupy, kind, allocator))
     cupy.cuda.set_allocator(allocator)
     undo.callback(cupy.cuda.set_allocator, allocator.previous)
-    return undo.close
+    return undo
 
 
-def _announce_captures(kind: Any, allocator: _Allocator) -> Callable[[], None]:
-    """Wrap a stream class's capture methods, which tell no allocator, and return the undoing."""
+def _announce_captures(cupy: Any, kind: Any, allocator: _Allocator) -> Callable[[], None]:
+    """Wrap a stream class's capture methods, which notify no allocator. The result unwraps them."""
     begin, end = kind.begin_capture, kind.end_capture
     capturing: dict[int, Callable[[], None]] = {}  # by stream, what to call at the end
 
     @functools.wraps(begin)
     def begin_capture(stream: Any, *args: Any, **keywords: Any) -> Any:
-        runtime = allocator.current_runtime()
+        runtime = allocator.runtime_for(cupy.cuda.device.get_device_id())
         if not runtime or stream.ptr in capturing:
             return begin(stream, *args, **keywords)
         handle = runtime.access.streams.note(stream)
@@ -124,7 +116,7 @@ def _announce_captures(kind: Any, allocator: _Allocator) -> Callable[[], None]:
 
     def unwrap() -> None:
         kind.begin_capture, kind.end_capture = begin, end
-        while capturing:  # the arena can still detect the rest of these
+        while capturing:  # the arena asks the driver about captures that are still open
             capturing.popitem()[1]()
 
     kind.begin_capture, kind.end_capture = begin_capture, end_capture
@@ -138,8 +130,5 @@ def use(runtime: LeaseRuntime) -> Iterator[None]:
             raise ArenaError(f"the arena is on {runtime.device.name}")
         return runtime
 
-    uninstall = install(find)
-    try:
+    with install(find):
         yield
-    finally:
-        uninstall()

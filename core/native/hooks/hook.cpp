@@ -3,6 +3,8 @@
 #include <cxxabi.h>
 #include <sys/syscall.h>
 
+#include <thread>
+
 namespace nb = nanobind;
 
 namespace arena {
@@ -29,43 +31,35 @@ auto sleeping_if_ended(Body body) {
 
 // PyTorch's own code aborts when it is unwound like that. Without a hook that is a rare race, but a
 // hook makes operators longer and waits for the GIL in them. So that thread sleeps too.
-void spare_ended_threads() {
+void sleep_instead_of_aborting() {
   static const std::terminate_handler previous = std::set_terminate([] {
     while (!python_is_running() && !is_main_thread() && !std::current_exception()) pause();
     previous();
   });
 }
 
-// An exception from a signal handler, such as KeyboardInterrupt, cannot pass through a framework's
-// allocator. It is kept while the allocation goes on, and raised once Python is next in control.
-class Interruption {
- public:
-  // False if there was one already.
-  bool keep(const nb::python_error& error) {
-    if (kept_) return false;
-    kept_ = nb::borrow(error.value());
-    return true;
-  }
+std::atomic<int> python_calls;          // in progress on all threads
+thread_local int growths, collections;  // in progress on this thread
 
-  ~Interruption() {
-    if (!kept_) return;
-    if (is_main_thread() && !Py_AddPendingCall(raise, kept_.ptr())) {
-      kept_.release();
-    } else {
-      raise(kept_.release().ptr());
-      PyErr_WriteUnraisable(nullptr);
-    }
-  }
-
- private:
-  static int raise(void* exception) {
-    const nb::object error = nb::steal(static_cast<PyObject*>(exception));
-    PyErr_SetObject(error.type().ptr(), error.ptr());
-    return -1;
-  }
-
-  nb::object kept_;
+template <class Number>
+struct Counted {
+  explicit Counted(Number& count) : count(count) { ++count; }
+  ~Counted() { --count; }
+  Number& count;
 };
+
+int raise_exception(void* exception) {
+  const nb::object error = nb::steal(static_cast<PyObject*>(exception));
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  return -1;
+}
+
+// Pending calls run on the main thread, so another thread's exception can only be printed.
+void raise_later(PyObject* exception) {
+  if (is_main_thread() && !Py_AddPendingCall(raise_exception, exception)) return;
+  raise_exception(exception);
+  PyErr_WriteUnraisable(nullptr);
+}
 
 }  // namespace
 
@@ -75,11 +69,41 @@ bool is_python_thread() { return python_is_running() && PyGILState_GetThisThread
 
 Gil::Gil() : state_(sleeping_if_ended([] { return PyGILState_Ensure(); })) {}
 
+u64 call_python(const std::function<nb::object()>& call, nb::handle expected, bool repeat) {
+  if (!python_is_running()) throw Refusal{"Python is shutting down"};
+  const Counted counted(python_calls);
+  const Gil gil;
+  const nb::error_scope propagating;  // a free may happen while an exception is being raised
+  std::unique_ptr<PyObject, decltype(&raise_later)> interruption(nullptr, raise_later);
+  for (;;) {
+    try {
+      const nb::object result = sleeping_if_ended([&] { return call(); });
+      return nb::isinstance<nb::int_>(result) ? nb::cast<u64>(result) : 0;
+    } catch (const nb::python_error& error) {
+      if (error.matches(expected) || interruption) {
+        throw Refusal{nb::str(error.value()).c_str(), error.matches(PyExc_MemoryError)};
+      }
+      interruption.reset(error.value().inc_ref().ptr());
+      if (!repeat) throw Refusal{"interrupted", false, true};
+    }
+  }
+}
+
+void wait_for_python_calls() {
+  const nb::gil_scoped_release released;
+  for (int waited = 0; python_calls && waited < 5000; ++waited) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
 Hook::Hook(nb::object arena, nb::object make_room, Space space)
-    : arena_(std::move(arena)), make_room_(std::move(make_room)),
+    : arena_(std::move(arena)),
+      make_room_(std::move(make_room)),
       arena_error_(nb::module_::import_("arena_core.errors").attr("ArenaError")),
-      owner_(leased(arena_)), space_(space), heap(*owner_.heap) {
-  spare_ended_threads();
+      owner_(leased(arena_)),
+      space_(space),
+      heap(*owner_.heap) {
+  sleep_instead_of_aborting();
 }
 
 void Hook::locate(Request& request) {
@@ -88,7 +112,7 @@ void Hook::locate(Request& request) {
   if (!is_python_thread() || !heap.usable()) return;
   const Gil gil;
   request.site = owner_.site();
-  sites_seen_.insert(request.site);
+  sites_seen.insert(request.site);
   if (heap.scopes.reclaim_frameworks() && PyEval_GetGlobals()) request.scope = owner_.scope();
 }
 
@@ -98,50 +122,35 @@ SiteId Hook::site() const noexcept {
   return owner_.site();
 }
 
-void Hook::attend() const {
-  static thread_local bool attending = false;  // an observer may itself make an array
-  if (attending || !python_is_running()) return;
-  const InPython in_python;
-  Interruption interruption;
-  attending = true;
+void Hook::collect_findings() const {
+  if (collections) return;  // an observer may itself make an array
+  const Counted counted(collections);
   try {
-    sleeping_if_ended([&] { owner_.python.collect(arena_); });
-  } catch (const nb::python_error& error) {
-    if (!error.matches(arena_error_)) interruption.keep(error);  // a step's end raises those again
+    call_python([&] { return owner_.python.collect(arena_); }, arena_error_);
+  } catch (const Refusal&) {  // the end of a step raises findings again
   }
-  attending = false;
 }
 
 void Hook::grow(u64 size, Stream stream) {
   if (size > kMaxBlockBytes) throw Refusal{std::to_string(size) + " bytes is too many", true};
-  // __del__ methods run during shutdown, on a thread that can still call Python. It cannot grow if
-  // a daemon thread was stopped in the middle of growing, since that one holds the locks.
-  static std::atomic<int> under_way{0};
-  const bool last_thread = nb::is_alive() && is_main_thread() && PyGILState_GetThisThreadState();
-  if (!python_is_running() && (!last_thread || under_way)) {
-    throw Refusal{"an arena cannot grow while Python is shutting down"};
-  }
-  const InPython in_python;
-  struct UnderWay {
-    UnderWay() { ++under_way; }
-    ~UnderWay() { --under_way; }
-  } const counted;
-  Interruption interruption;
-  for (;;) {
-    try {
-      return sleeping_if_ended([&] { make_room_(size, stream); });
-    } catch (const nb::python_error& error) {
-      if (error.matches(arena_error_) || !python_is_running() || !interruption.keep(error)) {
-        throw Refusal{nb::str(error.value()).c_str(), error.matches(PyExc_MemoryError)};
-      }
-    }
-  }
+  const Counted counted(growths);
+  call_python([&] { return make_room_(size, stream); }, arena_error_, /*repeat=*/true);
 }
 
-u64 Hook::alloc_growing(u64 size, Stream stream) {
+u64 Hook::alloc_on_host(u64 size, const std::function<bool()>& grow_elsewhere) {
+  const auto serving = [&] { return heap.usable() && python_is_running(); };
   for (;;) {
-    grow(size, stream);
-    if (const u64 address = try_alloc(size, stream)) return address;  // or another thread was first
+    const u64 address = try_alloc(size, kCpuStream, !grow_elsewhere);
+    if (address || growths || !serving()) return address;
+    try {
+      if (!grow_elsewhere) {
+        grow(size, kCpuStream);
+      } else if (!grow_elsewhere()) {
+        return 0;
+      }
+    } catch (const Refusal&) {
+      if (serving()) throw;
+    }
   }
 }
 

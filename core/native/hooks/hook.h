@@ -4,19 +4,20 @@
 // find the caller's scope while one with reclaim=True is open.
 #pragma once
 
-#include <optional>
+#include <functional>
 #include <string>
 #include <unordered_set>
-#include <vector>
 
 #include "python/objects.h"
 
 namespace arena {
 
+constexpr Stream kCpuStream = 0;
+
 // Why a framework gets no memory.
 struct Refusal {
   std::string message;
-  bool out_of_memory = false;
+  bool out_of_memory = false, interrupted = false;
 };
 
 // False once the interpreter is shutting down, when taking the GIL would end the thread.
@@ -36,70 +37,61 @@ class Gil {
   const PyGILState_STATE state_;
 };
 
-// Holds the GIL, and keeps an exception that is on its way up out of the way.
-struct InPython {
-  Gil gil;
-  nanobind::error_scope pending;
-};
+// Runs `call` with the GIL, from any thread, and returns its result if that is an int, or else 0.
+// An exception of the `expected` class is thrown as a Refusal. Any other is taken to come from a
+// signal handler, as KeyboardInterrupt does. It cannot pass through a framework's allocator, so it
+// is raised when Python next runs, and the call is repeated once or refused as interrupted.
+u64 call_python(const std::function<nanobind::object()>& call, nanobind::handle expected,
+                bool repeat = false);
+
+// Waits a few seconds at most for other threads to leave call_python. Needs the GIL.
+void wait_for_python_calls();
 
 class Hook {
  public:
   // `make_room(size, stream)` grows the arena or raises. Making and destroying need the GIL.
   Hook(nanobind::object arena, nanobind::object make_room, Space space);
 
-  // 0 if there is no room without growing.
-  u64 try_alloc(u64 size, Stream stream) {
-    Request request{size, stream, 0, 0, kFramework | kByAddress, space_};
-    if (owner_.sites || heap.scopes.reclaim_frameworks()) locate(request);
+  // 0 if there is no room without growing. Without the GIL, the block has no call site.
+  u64 try_alloc(u64 size, Stream stream, bool may_take_gil = true) {
+    if (size > kMaxBlockBytes) return 0;
+    Request request{size, stream, may_take_gil ? 0 : kAnyScope, 0, kFramework | kByAddress, space_};
+    if (may_take_gil && (owner_.sites || heap.scopes.reclaim_frameworks())) locate(request);
     const Placed placed = heap.alloc(request);
-    if (placed.attention) attend();
+    if (placed.attention && may_take_gil) collect_findings();
     return placed.address;
-  }
-
-  // The same for a thread that must not take the GIL. Its block has no call site.
-  u64 try_alloc_no_gil(u64 size, Stream stream) {
-    return heap.alloc({size, stream, kAnyScope, 0, kFramework | kByAddress, space_}).address;
   }
 
   // Makes room for a block, which another thread may then take first. Throws Refusal.
   void grow(u64 size, Stream stream);
 
-  // Grows until the block fits. Throws Refusal.
-  u64 alloc_growing(u64 size, Stream stream);
+  // Allocates on the host, growing until the block fits. Throws Refusal. Returns 0 where the
+  // framework's own allocator must serve: in a forked child, after close(), during shutdown, and
+  // for Python code that runs while this thread is growing an arena.
+  // A thread that must not take the GIL passes `grow_elsewhere`, which returns false to give up.
+  u64 alloc_on_host(u64 size, const std::function<bool()>& grow_elsewhere = {});
 
   // False if the address is not this arena's.
-  bool free(u64 address) noexcept {
-    const std::optional<bool> last = heap.drop_address(address, owner_.sites ? site() : 0);
-    if (last) heap.after_drop(*last);
-    return last.has_value();
-  }
-
-  // The same for a thread that must not take the GIL.
-  bool free_no_gil(u64 address) noexcept {
-    const std::optional<bool> last = heap.drop_address(address, 0);
+  bool free(u64 address, bool may_take_gil = true) noexcept {
+    const auto last = heap.drop_address(address, may_take_gil && owner_.sites ? site() : 0);
     if (last) heap.after_drop(*last);
     return last.has_value();
   }
 
   bool serves(nanobind::handle arena) const { return arena_.is(arena); }
 
-  // The call sites that have allocated through this hook, and the unknown one. Needs the GIL.
-  std::vector<SiteId> sites_seen() const { return {sites_seen_.begin(), sites_seen_.end()}; }
-
  private:
   void locate(Request& request);
   SiteId site() const noexcept;
-  void attend() const;
+  void collect_findings() const;
 
   const nanobind::object arena_, make_room_, arena_error_;
   const Allocator& owner_;
   const Space space_;
-  std::unordered_set<SiteId> sites_seen_ = {SiteId{0}};
 
  public:
   SharedHeap& heap;
+  std::unordered_set<SiteId> sites_seen = {0};  // of its allocations; needs the GIL
 };
-
-void bind_torch_cpu_hook(nanobind::module_& module);
 
 }  // namespace arena

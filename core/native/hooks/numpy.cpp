@@ -1,12 +1,11 @@
 // NumPy's data allocator (NEP 49), over private pages.
 //
-// Where the arena cannot serve, NumPy's own allocator does: in a forked child, after close(), and
-// for an array made by Python code that runs while the arena is growing. So every free and realloc
-// asks whose address it has.
+// NumPy's own allocator serves where the arena cannot, so each free and realloc checks the address.
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "hook.h"
 
@@ -29,7 +28,6 @@ struct Handler {
 constexpr int kSetHandler = 304, kDefaultHandler = 306;
 constexpr const char* kCapsuleName = "mem_handler";
 
-constexpr Stream kCpu = 0;
 constexpr u64 kHugePage = 2 << 20;
 constexpr u64 kLazyZeroBytes = 32 << 20;
 
@@ -40,29 +38,15 @@ struct NumpyHook {
 
   static NumpyHook& of(void* context) { return *static_cast<NumpyHook*>(context); }
 
-  // Null if the arena refuses, and empty if this is one for NumPy's own allocator.
+  // Null if the arena refuses, and empty if NumPy's own allocator is to serve the request.
   std::optional<void*> place(size_t size) noexcept {
     try {
-      const u64 bytes = std::max<u64>(size, 1);
-      const u64 address = bytes <= kMaxBlockBytes ? hook.try_alloc(bytes, kCpu) : 0;
-      return address ? reinterpret_cast<void*>(address) : grow(bytes);
-    } catch (const std::exception&) {
-      return nullptr;
-    }
-  }
-
-  std::optional<void*> grow(u64 bytes) {
-    static thread_local bool growing = false;
-    if (growing || !hook.heap.usable() || !python_is_running()) return std::nullopt;
-    struct Growing {
-      Growing() { growing = true; }
-      ~Growing() { growing = false; }
-    } const flag;
-    try {
-      return reinterpret_cast<void*>(hook.alloc_growing(bytes, kCpu));
+      const u64 address = hook.alloc_on_host(std::max<u64>(size, 1));
+      return address ? std::optional(reinterpret_cast<void*>(address)) : std::nullopt;
     } catch (const Refusal&) {
-      return hook.heap.usable() ? std::optional<void*>(nullptr) : std::nullopt;
+    } catch (const std::exception&) {
     }
+    return nullptr;
   }
 };
 
@@ -151,7 +135,7 @@ nb::object set_numpy_handler(const nb::capsule& api, const nb::capsule& handler)
 }
 
 // A handler is a context variable, which a new thread does not inherit. Changing what its default
-// points to reaches them all. Older arrays then come here too, and are passed on.
+// points to reaches every thread. Older arrays are then freed here too, by NumPy's own function.
 void set_default_numpy_handler(const nb::capsule& api, nb::capsule handler) {
   PyCapsule_SetPointer(default_capsule(api), handler_in(handler.ptr()));
   handler.release();  // an array may be freed at any time until the process ends

@@ -1,12 +1,10 @@
 // PyTorch's pluggable CUDA allocator. The signatures are those in CUDAPluggableAllocator.h.
 //
-// PyTorch passes no context and never lets go of an allocator, so the state here is the process's,
-// and is never destroyed. Everything rare goes to callbacks from arena_client/frameworks/torch/cuda.py.
+// PyTorch passes no context and never releases an allocator, so the state here is global and is
+// never destroyed. Everything rare goes to callbacks from arena_client/frameworks/torch/cuda.py.
 #include <cxxabi.h>
 #include <nanobind/stl/array.h>
-
-#include <functional>
-#include <thread>
+#include <nanobind/stl/pair.h>
 
 #include "hook.h"
 #include "torch_cuda_figures.h"
@@ -23,7 +21,6 @@ using DeviceIndex = std::int8_t;
 
 constexpr int kMaxDevices = 128;
 constexpr Stream kLegacyStream = 1, kPerThreadStream = 2;
-constexpr char kInterrupted[] = "interrupted";
 constexpr int kDeviceToDevice = 3;  // a cudaMemcpyKind
 
 // Enough of c10's types to call it without linking to PyTorch.
@@ -38,7 +35,7 @@ struct CudaDevice {
 };
 constexpr size_t kErrorBytes = 1024;  // several times the size of c10::OutOfMemoryError
 
-// PyTorch's and the CUDA runtime's. Each is null if it was not found: see frameworks/torch/symbols.py.
+// Symbols of PyTorch and the CUDA runtime, or null where frameworks/torch/symbols.py found none.
 struct {
   void (*construct_error)(void* error, SourceLocation, std::string message);
   std::type_info* error_type;
@@ -64,64 +61,35 @@ struct Entry {
 };
 
 struct {
-  std::atomic<Entry*> newest;  // every arena that has served, since its tensors may outlive that
+  std::atomic<Entry*> newest;  // every arena that has served, since it may still hold tensors
   std::atomic<Entry*> serving[kMaxDevices];
   std::atomic<bool> tracing, exiting;
-  std::atomic<int> visitors;
 } state;
 
 TorchFigures figures[kMaxDevices];
 
-// Python ends a thread that takes the GIL during shutdown, which aborts the process if C++ frames
-// are on its stack. So a thread holds a visit while it calls Python, and shutdown waits for it.
-struct Visit {
-  Visit() { ++state.visitors; }
-  ~Visit() { --state.visitors; }
-  bool admitted() const { return callbacks.find_arena && !state.exiting && python_is_running(); }
-};
+bool python_is_available() { return callbacks.find_arena && !state.exiting && python_is_running(); }
 
-void end_visits(void*) noexcept {
-  using namespace std::chrono_literals;
+// A daemon thread that Python stopped inside a callback would keep the locks that finalizers need.
+void stop_calling_python(void*) noexcept {
   state.exiting = true;
-  const nb::gil_scoped_release released;
-  const auto deadline = std::chrono::steady_clock::now() + 5s;
-  do {
-    std::this_thread::sleep_for(2ms);  // at least once, for threads that are naming a call site
-  } while (state.visitors && std::chrono::steady_clock::now() < deadline);
+  wait_for_python_calls();
 }
 
-int raise_pending(void* exception) {
-  const nb::object error = nb::steal(static_cast<PyObject*>(exception));
-  PyErr_SetObject(error.type().ptr(), error.ptr());
-  return -1;
-}
-
-// Returns the callback's result, or 0 for None and during shutdown. Throws Refusal.
+// Returns the callback's result, or 0 during shutdown. Throws Refusal.
 template <class... Args>
-u64 ask(nb::handle callback, Args... args) {
-  const Visit visit;
-  if (!visit.admitted()) return 0;
-  const InPython in_python;
-  try {
-    const nb::object result = callback(args...);
-    return result.is_none() ? 0 : nb::cast<u64>(result);
-  } catch (const nb::python_error& error) {
-    if (error.matches(PyExc_Exception)) {
-      throw Refusal{nb::str(error.value()).c_str(), error.matches(PyExc_MemoryError)};
-    }
-    // KeyboardInterrupt cannot pass through PyTorch, so it is raised when Python next runs.
-    Py_AddPendingCall(raise_pending, error.value().inc_ref().ptr());
-    throw Refusal{kInterrupted};
-  }
+u64 call(nb::handle callback, Args... args) {
+  if (!python_is_available()) return 0;
+  return call_python([&] { return callback(args...); }, PyExc_Exception);
 }
 
 // PyTorch calls some entry points from destructors, so a failure is printed and not thrown.
 template <class... Args>
-u64 tell(nb::handle callback, Args... args) {
+u64 call_or_print(nb::handle callback, Args... args) {
   try {
-    return ask(callback, args...);
+    return call(callback, args...);
   } catch (const Refusal& refusal) {
-    if (refusal.message != kInterrupted) {
+    if (!refusal.interrupted) {
       std::fprintf(stderr, "arena-broker: in the PyTorch hook: %s\n", refusal.message.c_str());
     }
     return 0;
@@ -154,11 +122,16 @@ u64 reserved_on(int device) {
   return hook ? hook->heap.reports.counters().reserved_bytes : 0;
 }
 
-[[gnu::noinline]] void* alloc_slowly(size_t size, int device, Stream stream) {
-  for (const Visit visit; visit.admitted(); ask(callbacks.find_arena, device)) {
-    if (Hook* hook = hook_for(device)) {
-      const u64 address = size <= kMaxBlockBytes ? hook->try_alloc(size, stream) : 0;
-      return reinterpret_cast<void*>(address ? address : hook->alloc_growing(size, stream));
+void* allocate(size_t size, int device, Stream stream) {
+  for (;;) {
+    Hook* hook = hook_for(device);
+    const u64 address = hook ? hook->try_alloc(size, stream) : 0;
+    if (address) return reinterpret_cast<void*>(address);
+    if (!python_is_available()) break;
+    if (hook) {
+      hook->grow(size, stream);
+    } else {
+      call(callbacks.find_arena, device);
     }
   }
   // Growing an arena needs Python. The last finalizers get what does not fit from CUDA itself.
@@ -176,7 +149,7 @@ void announce(void* pointer, size_t size, int device, CUstream_st* stream) {
     torch.report_usage(pointer, change, in_use, reserved_on(device), CudaDevice(device));
   }
   if (state.tracing.load(std::memory_order_relaxed)) {
-    tell(callbacks.traced, sign > 0, device, u64(pointer), size, u64(stream));
+    call_or_print(callbacks.traced, sign > 0, device, u64(pointer), size, u64(stream));
   }
 }
 
@@ -192,7 +165,7 @@ nb::capsule connect_torch(nb::dict symbols, std::array<nb::object, 9> given) {
   FIND(copy), FIND(copy_peer), FIND(malloc), FIND(free);
 #undef FIND
   callbacks = std::apply([](auto&... each) { return Callbacks{each.release()...}; }, given);
-  return nb::capsule(&state, end_visits);
+  return nb::capsule(&state, stop_calling_python);
 }
 
 void serve_torch(int device, nb::object arena, nb::object make_room) {
@@ -221,9 +194,7 @@ extern "C" {
 void* arena_torch_alloc(size_t size, int device, CUstream_st* stream) {
   if (!size) return nullptr;  // as PyTorch's own allocator does
   try {
-    Hook* hook = size <= kMaxBlockBytes ? hook_for(device) : nullptr;
-    void* pointer = reinterpret_cast<void*>(hook ? hook->try_alloc(size, handle_of(stream)) : 0);
-    if (!pointer) pointer = alloc_slowly(size, device, handle_of(stream));
+    void* pointer = allocate(size, device, handle_of(stream));
     announce<1>(pointer, size, device, stream);
     return pointer;
   } catch (const Refusal& refusal) {
@@ -232,7 +203,7 @@ void* arena_torch_alloc(size_t size, int device, CUstream_st* stream) {
         const u64 in_use = figures[device].bytes_in_use();
         torch.report_refusal(size, in_use, reserved_on(device), CudaDevice(device));
       }
-      tell(callbacks.refused, device, size, u64(stream));
+      call_or_print(callbacks.refused, device, size, u64(stream));
     }
     throw_to_torch(refusal);
   }
@@ -252,28 +223,29 @@ void arena_torch_record_stream(void* pointer, CUstream_st* stream) {
   }
 }
 
-void arena_torch_empty_cache() { tell(callbacks.empty_cache); }
+void arena_torch_empty_cache() { call_or_print(callbacks.empty_cache); }
 
 // The arena asks the driver which streams are capturing, so it needs no filter.
 void arena_torch_begin_pool(int device, PoolId pool, std::function<bool(CUstream_st*)>) {
-  tell(callbacks.begin_pool, device, pool.first, pool.second);
+  call_or_print(callbacks.begin_pool, device, pool);
 }
 
 void arena_torch_end_pool(int device, PoolId pool) {
-  tell(callbacks.end_pool, device, pool.first, pool.second);
+  call_or_print(callbacks.end_pool, device, pool);
 }
 
 void arena_torch_release_pool(int device, PoolId pool) {
-  tell(callbacks.release_pool, device, pool.first, pool.second);
+  call_or_print(callbacks.release_pool, device, pool);
 }
 
 // The rest replace virtual functions that have no setter, so each takes the allocator first.
 
 void arena_torch_cache_info(void*, DeviceIndex device, size_t* largest) {
-  *largest = std::max<size_t>(*largest, tell(callbacks.largest_block, int{device}));
+  *largest = std::max<size_t>(*largest, call_or_print(callbacks.largest_block, int{device}));
 }
 
-// Every empty allocation is the null pointer, and PyTorch's table holds that only once.
+// Every empty allocation is the null pointer, which PyTorch's table of allocations can hold only
+// once, so freeing a second one would fail.
 void arena_torch_raw_delete(void* allocator, void* pointer) {
   if (pointer) torch.raw_delete(allocator, pointer);
 }
@@ -281,15 +253,15 @@ void arena_torch_raw_delete(void* allocator, void* pointer) {
 void arena_torch_enable_peer_access(void* allocator, DeviceIndex device, DeviceIndex owner) {
   torch.enable_peer_access(allocator, device, owner);
   try {
-    ask(callbacks.peer_enabled, int{device}, int{owner});
+    call(callbacks.peer_enabled, int{device}, int{owner});
   } catch (const Refusal& refusal) {
     throw_to_torch(refusal);
   }
 }
 
 // Without peer access, only the peer call can copy mapped memory between GPUs.
-int arena_torch_copy(void*, void* to, int to_device, const void* from, int from_device, size_t size,
-                     CUstream_st* stream, bool peers) {
+int arena_torch_memcpy(void*, void* to, int to_device, const void* from, int from_device,
+                       size_t size, CUstream_st* stream, bool peers) {
   if (peers || to_device == from_device) return torch.copy(to, from, size, kDeviceToDevice, stream);
   return torch.copy_peer(to, to_device, from, from_device, size, stream);
 }

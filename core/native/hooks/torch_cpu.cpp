@@ -3,13 +3,11 @@
 // c10::SetCPUAllocator would miss torch.UntypedStorage, and so copy.deepcopy, which ask for the
 // default allocator by name. Instead the default allocator's own object gets a new virtual table,
 // with two entries replaced. That is never undone, since tensors may outlive any arena.
-//
-// PyTorch's original functions serve wherever no arena can: outside use("torch"), after close(),
-// in a forked child, and for a tensor made by Python code that runs while the arena is growing.
+// PyTorch's original functions serve outside use("torch"), and wherever the arena cannot.
 #include <dlfcn.h>
 #include <link.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
+#include <nanobind/stl/unordered_set.h>
 #include <sys/syscall.h>
 
 #include <chrono>
@@ -23,8 +21,6 @@ using namespace std::chrono_literals;
 
 namespace arena {
 namespace {
-
-constexpr Stream kCpu = 0;
 
 using Deleter = void (*)(void*);
 
@@ -48,7 +44,7 @@ struct VirtualTable {
   const void* copy_data;
 };
 
-// The start of c10::GeneratorImpl. It is only read, and only to compare a thread's number.
+// The start of c10::GeneratorImpl. It is read only to see which thread holds the mutex.
 struct Generator {
   const void* virtual_table;
   u64 reference_counts;
@@ -92,7 +88,7 @@ Reference refer_to(Entry* entry) {
   return {entry && entry->retain() ? entry : nullptr, [](Entry* each) { each->release(); }};
 }
 
-// PyTorch passes a deleter no context, so this is the process's.
+// PyTorch passes a deleter no context, so this state is global.
 struct State {
   VirtualTable stock, replaced;
   Deleter stock_free;
@@ -102,25 +98,15 @@ struct State {
   void (*report_refusal)(void* profiler, size_t size);
   const Generator* default_generator;
   std::atomic<Entry*> newest, serving;
-  std::atomic<int> stalled_helpers;
+  std::atomic<int> stalled_threads;  // that grow_on_another_thread gave up on, and that still run
 } state;
 
-thread_local bool growing = false;
-
-void grow_here(Hook& hook, u64 size) {
-  struct Growing {
-    Growing() { growing = true; }
-    ~Growing() { growing = false; }
-  } const flag;
-  hook.grow(size, kCpu);
-}
-
 // A thread with no Python must not wait for the GIL without limit: a C++ extension may hold the GIL
-// while it waits for its intra-op threads. So a helper thread grows the arena. If that takes too
+// while it waits for its intra-op threads. So another thread grows the arena. If that takes too
 // long this returns false, and the room is there for next time.
-bool grow_on_a_helper(Entry& entry, u64 size) {
+bool grow_on_another_thread(Entry& entry, u64 size) {
   constexpr auto kWaitForGil = 250ms, kWaitForBroker = 30'000ms;
-  if (state.stalled_helpers) return false;
+  if (state.stalled_threads) return false;
   struct Job {
     std::promise<void> has_gil;
     std::atomic<bool> settled{false};  // set by whichever thread finishes or gives up first
@@ -130,17 +116,17 @@ bool grow_on_a_helper(Entry& entry, u64 size) {
   std::packaged_task<void()> task([job, size, held = refer_to(&entry)] {
     struct Settle {
       Job& job;
-      ~Settle() { state.stalled_helpers -= job.settled.exchange(true); }
+      ~Settle() { state.stalled_threads -= job.settled.exchange(true); }
     } const settle{*job};
     const Gil gil;
     job->has_gil.set_value();
-    grow_here(*held->hook, size);
+    held->hook->grow(size, kCpuStream);
   });
   std::future<void> grown = task.get_future();
   std::thread(std::move(task)).detach();
   if (has_gil.wait_for(kWaitForGil) == std::future_status::ready) grown.wait_for(kWaitForBroker);
   if (!job->settled.exchange(true)) {
-    ++state.stalled_helpers;
+    ++state.stalled_threads;
     return false;
   }
   grown.get();
@@ -159,22 +145,8 @@ bool may_wait_for_gil() { return is_python_thread() && !holds_generator_lock(); 
 
 // 0 if PyTorch's own allocator is to serve this one. Throws Refusal.
 u64 place(Entry& entry, u64 size) {
-  Hook& hook = *entry.hook;
-  const bool gil_is_safe = may_wait_for_gil();
-  for (;;) {
-    const u64 address =
-        gil_is_safe ? hook.try_alloc(size, kCpu) : hook.try_alloc_no_gil(size, kCpu);
-    if (address || growing || !hook.heap.usable() || !python_is_running()) return address;
-    try {
-      if (gil_is_safe) {
-        grow_here(hook, size);
-      } else if (!grow_on_a_helper(entry, size)) {
-        return 0;
-      }
-    } catch (const Refusal&) {
-      if (hook.heap.usable() && python_is_running()) throw;
-    }
-  }
+  if (may_wait_for_gil()) return entry.hook->alloc_on_host(size);
+  return entry.hook->alloc_on_host(size, [&] { return grow_on_another_thread(entry, size); });
 }
 
 // oneDNN frees through this whatever it was given, so any address may come here.
@@ -185,9 +157,7 @@ void deallocate(void* pointer) {
   const bool gil_is_safe = may_wait_for_gil();
   for (Entry* entry = state.newest; entry; entry = entry->older) {
     const Reference held = refer_to(entry);
-    if (held && (gil_is_safe ? held->hook->free(address) : held->hook->free_no_gil(address))) {
-      return held->release();
-    }
+    if (held && held->hook->free(address, gil_is_safe)) return held->release();
   }
   state.stock_free(pointer);
 }
@@ -279,9 +249,9 @@ void serve_torch_cpu(nb::object arena, nb::object make_room) {
   if (Entry* previous = state.serving.exchange(entry)) previous->release();
 }
 
-std::vector<SiteId> torch_cpu_sites(nb::handle arena) {
+std::unordered_set<SiteId> torch_cpu_sites(nb::handle arena) {
   const Reference held = entry_of(arena);
-  return held ? held->hook->sites_seen() : std::vector<SiteId>{};
+  return held ? held->hook->sites_seen : std::unordered_set<SiteId>{};
 }
 
 }  // namespace

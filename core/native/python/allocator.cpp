@@ -79,22 +79,18 @@ PyObject* alloc(Allocator* self, PyObject* const* args, Py_ssize_t count, PyObje
   });
 }
 
-// Programs spell a dtype with the same few objects over and over, so they are known by identity.
-Allocator::KnownDtype know_dtype(Allocator* self, PyObject* spelling) {
-  for (const Allocator::KnownDtype& known : self->dtypes) {
-    if (known.spelling == spelling) return known;
-  }
-  if (PyObject_Hash(spelling) == -1) {  // it could change
+// Sets last_dtype. False for an unhashable spelling, such as a list, which could change later.
+bool resolve_dtype(Allocator* self, PyObject* spelling) {
+  if (spelling == self->last_spelling) return true;
+  if (PyObject_Hash(spelling) == -1) {
     PyErr_Clear();
-    return {};
+    return false;
   }
   nb::object dtype = self->python.dtype(nb::handle(spelling));
-  const u64 itemsize = nb::cast<u64>(dtype.attr("itemsize"));
-  const Allocator::KnownDtype known{Py_NewRef(spelling), dtype.release().ptr(), itemsize};
-  const auto old = std::exchange(self->dtypes[self->next_dtype++ % self->dtypes.size()], known);
-  Py_XDECREF(old.spelling);
-  Py_XDECREF(old.dtype);
-  return known;
+  self->last_itemsize = nb::cast<u64>(dtype.attr("itemsize"));
+  const nb::object old = nb::steal(std::exchange(self->last_dtype, dtype.release().ptr()));
+  Py_XSETREF(self->last_spelling, Py_NewRef(spelling));
+  return true;
 }
 
 bool multiply_extents(PyObject* shape, u64& nbytes) {
@@ -113,13 +109,12 @@ PyObject* empty(Allocator* self, PyObject* const* args, Py_ssize_t count, PyObje
         keywords ? count == 1 && PyTuple_GET_SIZE(keywords) == 1 &&
                        !PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, 0), "dtype")
                  : count == 2;
-    if (shape_and_dtype) {
-      const Allocator::KnownDtype known = know_dtype(self, args[1]);
-      const nb::object dtype = nb::borrow(known.dtype);
+    if (shape_and_dtype && resolve_dtype(self, args[1])) {
+      const nb::object dtype = nb::borrow(self->last_dtype);
+      u64 nbytes = self->last_itemsize;
       const nb::object shape =
           PyLong_CheckExact(args[0]) ? nb::steal(PyTuple_Pack(1, args[0])) : nb::borrow(args[0]);
-      u64 nbytes = known.itemsize;
-      if (dtype && shape && multiply_extents(shape.ptr(), nbytes)) {
+      if (shape && multiply_extents(shape.ptr(), nbytes)) {
         return place(self, nbytes, shape.ptr(), dtype.ptr(), self->stream, 0);
       }
     }
@@ -198,11 +193,8 @@ int init(Allocator* self, PyObject* args, PyObject* keywords) {
 }
 
 void dealloc(Allocator* self) {
-  for (const Allocator::KnownDtype& known : self->dtypes) {
-    Py_XDECREF(known.spelling);
-    Py_XDECREF(known.dtype);
-  }
-  for (PyObject* held : {self->frame, self->sites_object, self->arguments, self->keywords}) {
+  for (PyObject* held : {self->frame, self->sites_object, self->arguments, self->keywords,
+                         self->last_spelling, self->last_dtype}) {
     Py_XDECREF(held);
   }
   PyTypeObject* type = Py_TYPE(self);

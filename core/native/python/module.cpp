@@ -4,7 +4,6 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "hooks/hook.h"
 #include "objects.h"
 
 namespace nb = nanobind;

@@ -8,18 +8,17 @@
 #include <nanobind/nanobind.h>
 #include <structmember.h>
 
-#include <array>
-
 #include "shared_heap.h"
 #include "sites.h"
 
 namespace arena {
 
 // Allocator's keyword arguments, which _native.pyi describes.
-#define ARENA_CALLBACKS(X)                                                                   \
-  X(free)                                                                                    \
-  X(drop) X(add_view) X(drop_view) X(alive) X(dead_error) X(alloc) X(empty) X(dtype) X(grow) \
-      X(collect) X(attend)
+#define ARENA_CALLBACKS(X)                                                                      \
+  X(free)                                                                                       \
+  X(drop)                                                                                       \
+  X(add_view) X(drop_view) X(alive) X(dead_error) X(alloc) X(empty) X(dtype) X(grow) X(collect) \
+      X(attend)
 
 struct Callbacks {
 #define ARENA_FIELD(name) nanobind::handle name;
@@ -28,21 +27,17 @@ struct Callbacks {
 };
 
 struct Allocator {
-  PyObject_HEAD SharedHeap*
-      heap;      // null if Python keeps the blocks, and the callbacks answer for them
-  Sites* sites;  // null unless call sites are recorded
+  PyObject ob_base;
+  SharedHeap* heap;  // null if Python keeps the blocks, and the callbacks answer for them
+  Sites* sites;      // null unless call sites are recorded
   Stream stream;
-  BlockId forgotten;  // freed and then dropped; the next allocation tells the heap
+  BlockId forgotten;  // a dead block that the next allocation drops, to save taking the lock
   Callbacks python;
   PyObject *arguments, *keywords, *sites_object;  // these own the heap, callbacks and sites
   PyObject* frame;  // a ContextVar: None, or (FrameKey as bytes, scope)
 
-  struct KnownDtype {
-    PyObject *spelling, *dtype;
-    u64 itemsize;
-  };
-  std::array<KnownDtype, 8> dtypes;
-  unsigned next_dtype;
+  PyObject *last_spelling, *last_dtype;  // empty()'s latest dtype, as given and as NumPy has it
+  u64 last_itemsize;
 
   nanobind::handle object() const { return reinterpret_cast<const PyObject*>(this); }
   SiteId site() const { return sites ? sites->here() : 0; }
@@ -51,14 +46,15 @@ struct Allocator {
 };
 
 struct Storage {
-  PyObject_HEAD Allocator* owner;
+  PyObject ob_base;
+  Allocator* owner;
   Storage* root;  // what this is a part of, or null if it owns the block
   BlockId id;
   u64 address, nbytes;
   PyObject *shape, *dtype;  // null for plain bytes
   PyObject* weak_references;
   bool freed;
-  bool exported;  // it stands in for a raw view whose end cannot be seen
+  bool exported;  // counts as one raw view, for a consumer that never says when it has finished
 };
 
 // Null if `object` is not an Allocator.
@@ -99,5 +95,6 @@ void bind_storage(nanobind::module_& module);
 void bind_heap(nanobind::module_& module);
 void bind_numpy_hook(nanobind::module_& module);
 void bind_torch_hook(nanobind::module_& module);
+void bind_torch_cpu_hook(nanobind::module_& module);
 
 }  // namespace arena

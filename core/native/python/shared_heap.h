@@ -1,4 +1,4 @@
-// A heap as Python holds it, with a way to be heard from a thread that must not take the GIL.
+// A heap with an eventfd, through which a thread that must not take the GIL can notify Python.
 #pragma once
 
 #include <sys/eventfd.h>

@@ -24,7 +24,7 @@ class Sites {
       : own_(std::move(own)), libraries_(std::move(libraries)), sites_(1) {}
 
   SiteId here() noexcept;
-  // Until called with 0, this thread works for another, and `site` is where that one is.
+  // Makes here() return `site` on this thread, which works for another, until called with 0.
   static void lend(SiteId site);
   // File, line and function, innermost first.
   std::vector<std::tuple<nanobind::object, int, nanobind::object>> frames(SiteId site) const;
@@ -56,7 +56,7 @@ class Sites {
   tsl::robin_map<const void*, Origin, Hash> origins_;
   tsl::robin_map<Stack, SiteId, Hash> numbers_, by_lines_;
   std::vector<Stack> sites_;
-  std::vector<nanobind::object> codes_;  // kept alive, so that their addresses stay theirs
+  std::vector<nanobind::object> codes_;  // kept alive, so that no address is reused
 };
 
 }  // namespace arena

@@ -17,8 +17,8 @@ from torch.profiler import profile
 import arena_client as ac
 from arena_core import _native
 from arena_core.sizes import MIB
-from tests.faults.debug.support import tag
 from tests.support.brokers import eventually
+from tests.support.places import tag
 
 
 def in_arena(arena, tensor):

@@ -7,13 +7,6 @@ from tests.support.rig import rig_for
 
 
 @pytest.fixture
-def open_host(shared_broker):
-    """Opens leased arenas on the host."""
-    with contextlib.ExitStack() as stack:
-        yield lambda **options: stack.enter_context(shared_broker("host").connect(**options))
-
-
-@pytest.fixture
 def open_cuda(shared_broker, driver_controls, streams):
     """Opens leased arenas on CUDA."""
     with contextlib.ExitStack() as stack:

@@ -108,4 +108,4 @@ def test_gpu_refusals_statistics_and_limits(tmp_path):
     (script := tmp_path / "everyday.py").write_text(EVERYDAY)
     done = run("--quota=1GiB", script)
     output(done)
-    assert done.stderr.count("cuDNN autotuning") == done.stderr.count("without CUDA graphs") == 1
+    assert "cuDNN autotuning" not in done.stderr and done.stderr.count("without CUDA graphs") == 1

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
+from arena_client.frameworks.torch import symbols
 from arena_client.runtime.base import Runtime
 from arena_client.runtime.lease import LeaseRuntime
 from arena_core import _native
@@ -17,13 +17,13 @@ from arena_core.findings import Place
 _IMPOSSIBLE_BYTES = 1 << 62
 
 # PyTorch has one CPU allocator for the whole process. The last of these arenas serves it.
-_users: list[LeaseRuntime] = []
-_changing = threading.RLock()
+_installed: list[LeaseRuntime] = []
+_lock = threading.RLock()
 
 
 def serves(runtime: LeaseRuntime) -> bool:
     """Return whether new CPU tensors go to this arena."""
-    return _users[-1:] == [runtime]
+    return _installed[-1:] == [runtime]
 
 
 @contextlib.contextmanager
@@ -42,17 +42,17 @@ def install(runtime: LeaseRuntime) -> None:
     Raises:
         ArenaError: This PyTorch cannot be hooked. The message says why.
     """
-    with _changing:
+    with _lock:
         _replace_allocator()
-        _users.append(runtime)
+        _installed.append(runtime)
         _serve_last()
 
 
 def uninstall(runtime: LeaseRuntime) -> None:
     """Undo the arena's latest ``install``, if it has one. Its tensors stay valid."""
-    with _changing:
-        if places := [n for n, each in enumerate(_users) if each is runtime]:
-            del _users[places[-1]]
+    with _lock:
+        if places := [n for n, each in enumerate(_installed) if each is runtime]:
+            del _installed[places[-1]]
             _serve_last()
 
 
@@ -62,37 +62,29 @@ def allocating_places(runtime: Runtime) -> set[Place]:
 
 
 def _serve_last() -> None:
-    runtime = _users[-1] if _users else None
-    _native.serve_torch_cpu(runtime, _grower(runtime) if runtime else None)
+    runtime = _installed[-1] if _installed else None
+    _native.serve_torch_cpu(runtime, functools.partial(_grow, runtime) if runtime else None)
 
 
-def _grower(runtime: LeaseRuntime) -> Callable[[int, int], None]:
-    usual_words = _replace_allocator()
-
-    def grow(size: int, stream: int) -> None:
-        try:
-            runtime.make_room(size, stream, private=True)
-        except ArenaError as refusal:
-            # Libraries that look for a batch size that fits match PyTorch's own words.
-            words = usual_words.replace(str(_IMPOSSIBLE_BYTES), str(size))
-            raise ArenaError(f"{words}. arena-broker: {refusal}") from None
-
-    return grow
+def _grow(runtime: LeaseRuntime, size: int, stream: int) -> None:
+    try:
+        runtime.make_room(size, stream, private=True)
+    except ArenaError as refusal:
+        # Libraries that look for a batch size that fits match PyTorch's own words.
+        words = _replace_allocator().replace(str(_IMPOSSIBLE_BYTES), str(size))
+        raise ArenaError(f"{words}. arena-broker: {refusal}") from None
 
 
 @functools.cache
 def _replace_allocator() -> str:
     """Install the native allocator, and return how PyTorch refuses ``_IMPOSSIBLE_BYTES``."""
-    try:
-        import torch
-    except ImportError as error:
-        raise ArenaError(f"PyTorch cannot be imported: {error}") from error
+    import torch
+
     try:
         torch.UntypedStorage(_IMPOSSIBLE_BYTES, device="cpu")
     except RuntimeError as refusal:
         usual_words = str(refusal).splitlines()[0].rstrip(". ")
-    bundled = Path(torch.__file__).parent / "lib" / "libc10.so"
-    libc10 = str(bundled) if bundled.exists() else bundled.name
+    libc10 = symbols.library_path(torch, "libc10.so")
     try:
         _native.install_torch_cpu(libc10, torch.default_generator._cdata)
     except RuntimeError as reason:

@@ -37,25 +37,23 @@ _SETTERS = {
 class Delegate:
     """Answers the native entry points. Arenas are found by ``find(gpu)``, or given to ``serve``."""
 
-    def __init__(self, torch: Any) -> None:
+    def __init__(self, torch: Any, addresses: dict[str, int]) -> None:
+        """Give the native hook its callbacks, and replace PyTorch's functions about memory."""
         self.find: Callable[[int], LeaseRuntime] | None = None
         self.runtimes: dict[int, LeaseRuntime] = {}
         self._history = History(torch)
-        self.statistics = Statistics(self.runtimes, self._history.record)
+        self._statistics = Statistics(torch, self.runtimes, self._history.record)
         self._fractions = Fractions(torch)
         self._observers: list[Callable[[int, int, int, int], object]] = []
         self._torch = torch
-        self._pools = GraphPools()
+        self._pools = GraphPools(torch, self.find_runtime)
         self._finding = threading.RLock()
-
-    def connect(self, addresses: dict[str, int]) -> None:
-        """Give the native hook its callbacks, and take over PyTorch's questions about memory."""
         callbacks = (  # in the order of Callbacks in torch.cpp
-            self._ensure_arena,
-            self.empty_cache,
-            self.begin_pool,
-            self.end_pool,
-            self.release_pool,
+            self.find_runtime,
+            self._empty_cache,
+            self._pools.begin,
+            self._pools.end,
+            self._pools.release,
             self._largest_block,
             peers.require_access,
             self._refused,
@@ -64,11 +62,8 @@ class Delegate:
         # atexit drops its arguments after the last handler has run, just before Python stops
         # other threads. Dropping this one ends the native hook's calls into Python.
         atexit.register(id, _native.connect_torch(addresses, callbacks))
-        self.statistics.install(self._torch)
-        self._history.install()
-        self._fractions.install()
-        self._torch._C._cuda_memorySnapshot = self._snapshot
-        self._torch._C._cuda_attach_out_of_memory_observer = self._observers.append
+        torch._C._cuda_memorySnapshot = self._snapshot
+        torch._C._cuda_attach_out_of_memory_observer = self._observers.append
 
     def serve(self, runtime: LeaseRuntime) -> None:
         gpu = runtime.device.ordinal
@@ -79,7 +74,7 @@ class Delegate:
                 unlimited = functools.partial(runtime.make_room, size, stream)
                 self._fractions.grow_within(gpu, runtime.engine, size, unlimited)
             finally:
-                self.statistics.update_segments(gpu, pool_for(size))
+                self._statistics.update_segments(gpu, pool_for(size))
 
         _native.serve_torch(gpu, runtime, grow)
         self.runtimes[gpu] = runtime
@@ -96,30 +91,22 @@ class Delegate:
                 return runtime
             why = "it has no arena"
             if runtime:
-                why = (
-                    f"its arena can no longer be used ({runtime.life.failure() or 'it is closed'})"
-                )
+                failure = runtime.life.failure() or "it is closed"
+                why = f"its arena can no longer be used ({failure})"
             raise ArenaError(
                 f"PyTorch cannot allocate on cuda:{gpu}, because {why}, and its own allocator "
                 "cannot be put back; enter use('torch') on an open arena for that GPU"
             )
 
-    def _ensure_arena(self, gpu: int) -> None:
-        self.find_runtime(gpu)
-
     def _largest_block(self, gpu: int) -> int:
         """Return the largest workspace that cuDNN's autotuner may try."""
         runtime = self.find_runtime(gpu)
-        engine = runtime.engine
-        counters, (free, total) = engine.heap.reports.counters(), engine.device.memory()
-        unreserved = (
-            min(runtime.session.terms.quota, self._fractions.limit(gpu, total))
-            - counters["reserved_bytes"]
-        )
-        return max(counters["largest_free_bytes"], min(free, unreserved))
+        counters, (free, total) = runtime.heap.reports.counters(), runtime.engine.device.memory()
+        limit = min(runtime.session.terms.quota, self._fractions.limit(gpu, total))
+        return max(counters["largest_free_bytes"], min(free, limit - counters["reserved_bytes"]))
 
     def _refused(self, gpu: int, size: int, stream: int) -> None:
-        self.statistics.count(gpu, "num_ooms", "num_alloc_retries", "num_sync_all_streams")
+        self._statistics.count(gpu, "num_ooms", "num_alloc_retries", "num_sync_all_streams")
         free, total = self._torch.cuda.mem_get_info(gpu)
         self._history.record_refusal(gpu, size, stream, free)
         for observer in self._observers:
@@ -127,31 +114,17 @@ class Delegate:
 
     def _snapshot(self, request: tuple[int, ...] | None = None) -> dict[str, Any]:
         for gpu in list(self.runtimes):
-            self.statistics.update_segments(gpu)
+            self._statistics.update_segments(gpu)
         return snapshot(self.runtimes, self._history, self._torch.cuda.device_count(), request)
 
-    def empty_cache(self) -> None:
+    def _empty_cache(self) -> None:
         self._pools.release_finished()
         for gpu, runtime in list(self.runtimes.items()):
             if runtime.heap.usable:
                 with contextlib.suppress(ArenaError):  # no broker to give it to
                     runtime.engine.trim(spare_reserved=True)
-                self.statistics.count(gpu, "num_sync_all_streams")
-                self.statistics.update_segments(gpu)
-
-    def begin_pool(self, gpu: int, *pool: int) -> None:
-        runtime = self.find_runtime(gpu)
-        self._pools.begin(runtime, (gpu, *pool), self._current_stream(runtime))
-
-    def end_pool(self, gpu: int, *pool: int) -> None:
-        self._pools.end((gpu, *pool))
-
-    def release_pool(self, gpu: int, *pool: int) -> None:
-        if runtime := self.runtimes.get(gpu):
-            self._pools.release((gpu, *pool), self._current_stream(runtime))
-
-    def _current_stream(self, runtime: LeaseRuntime) -> int:
-        return runtime.device.handle_of(self._torch.cuda.current_stream(runtime.device.ordinal))
+                self._statistics.count(gpu, "num_sync_all_streams")
+                self._statistics.update_segments(gpu)
 
 
 @functools.cache
@@ -161,10 +134,8 @@ def install() -> Delegate:
     Raises:
         ArenaError: That cannot be done. The message says why.
     """
-    try:
-        import torch
-    except ImportError as error:
-        raise ArenaError(f"PyTorch cannot be imported: {error}") from error
+    import torch
+
     if not torch.backends.cuda.is_built() or torch.version.hip:
         raise ArenaError(
             f"PyTorch {torch.__version__} was built without CUDA; its CPU tensors can go to an "
@@ -184,12 +155,8 @@ def install() -> Delegate:
     except RuntimeError as error:
         raise ArenaError(f"{too_late}, and only once ({error})") from error
 
-    addresses, table = symbols.link(torch, symbols.open_torch(torch), library)
-    delegate = Delegate(torch)
-    delegate.connect(addresses)
-    table.apply()
     limits.install(torch)
-    return delegate
+    return Delegate(torch, symbols.link(torch, library))
 
 
 @contextlib.contextmanager

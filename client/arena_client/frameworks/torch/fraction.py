@@ -19,10 +19,8 @@ class Fractions:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._fractions: dict[int, float] = {}
-
-    def install(self) -> None:
-        self._torch._C._cuda_setMemoryFraction = self._set
-        self._torch._C._cuda_getMemoryFraction = self._get
+        torch._C._cuda_setMemoryFraction = self._set
+        torch._C._cuda_getMemoryFraction = self._get
 
     def _set(self, fraction: float, gpu: int) -> None:
         if not 0 <= gpu < self._torch.cuda.device_count():

@@ -6,13 +6,15 @@ Several graphs may share a pool. PyTorch begins it once for each, and releases i
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from arena_client.frameworks.captures import after_capture, before_capture
 from arena_client.runtime.lease import LeaseRuntime
 from arena_core.errors import ArenaError
 
-PoolKey = tuple[int, ...]  # the GPU, and PyTorch's two numbers
+PoolId = tuple[int, int]
 
 
 @dataclass
@@ -25,13 +27,17 @@ class _Pool:
 
 
 class GraphPools:
-    def __init__(self) -> None:
-        self._pools: dict[PoolKey, _Pool] = {}
-        self._capturing: dict[PoolKey, int] = {}  # the stream that each began on
-        self._finished: list[_Pool] = []  # whose graphs are gone, waiting for no capture to be on
+    def __init__(self, torch: Any, find: Callable[[int], LeaseRuntime]) -> None:
+        self._torch = torch
+        self._find = find
+        self._pools: dict[tuple[int, PoolId], _Pool] = {}
+        self._capturing: dict[tuple[int, PoolId], int] = {}  # the stream that each began on
+        self._finished: list[_Pool] = []  # pools with no graph left, released between captures
         self._lock = threading.RLock()  # never held while an arena waits: a finalizer needs it
 
-    def begin(self, runtime: LeaseRuntime, key: PoolKey, stream: int) -> None:
+    def begin(self, gpu: int, pool_id: PoolId) -> None:
+        key, runtime = (gpu, pool_id), self._find(gpu)
+        stream = runtime.device.handle_of(self._torch.cuda.current_stream(gpu))
         self.release_finished()
         with self._lock:
             pool = self._pools.setdefault(key, _Pool(runtime, runtime.heap.captures.create()))
@@ -42,19 +48,22 @@ class GraphPools:
             self._capturing[key] = stream
         before_capture(runtime, stream, pool.capture)
 
-    def end(self, key: PoolKey) -> None:
+    def end(self, gpu: int, pool_id: PoolId) -> None:
+        key = gpu, pool_id
         with self._lock:
             stream, pool = self._capturing.pop(key, None), self._pools.get(key)
         if pool and stream is not None:
             after_capture(pool.runtime, stream)
         self.release_finished()
 
-    def release(self, key: PoolKey, current_stream: int) -> None:
+    def release(self, gpu: int, pool_id: PoolId) -> None:
+        key, current = (gpu, pool_id), self._torch.cuda.current_stream(gpu)
         with self._lock:
             if not (pool := self._pools.get(key)):
                 return
             pool.graphs -= 1
-            pool.used_on.add(pool.runtime.access.streams.lasting(current_stream))
+            stream = pool.runtime.device.handle_of(current)
+            pool.used_on.add(pool.runtime.access.streams.lasting(stream))
             if pool.graphs:
                 return
             self._finished.append(self._pools.pop(key))

@@ -35,9 +35,7 @@ class History:
         self._live: dict[int, tuple[int, int, int, object]] = {}  # GPU, size, stream and stack
         self._thread = threading.local()
         self._sanitizing = False
-
-    def install(self) -> None:
-        native = self._torch._C
+        native = torch._C
         native._cuda_record_memory_history = self._configure
         native._cuda_record_memory_history_legacy = self._configure_legacy
         native._cuda_isHistoryEnabled = lambda: self._enabled
@@ -97,10 +95,8 @@ class History:
     def traced(self, allocated: bool, gpu: int, address: int, size: int, stream: int) -> None:
         if self._sanitizing:
             trace = self._torch.cuda._gpu_trace
-            fired = (
-                trace.MemoryAllocationCallbacks if allocated else trace.MemoryDeallocationCallbacks
-            )
-            fired.fire_callbacks(address)
+            on_alloc, on_free = trace.MemoryAllocationCallbacks, trace.MemoryDeallocationCallbacks
+            (on_alloc if allocated else on_free).fire_callbacks(address)
         if not self._enabled:
             return
         if allocated:
@@ -109,8 +105,8 @@ class History:
             in_trace = self._context >= _CONTEXTS.index("alloc")
             self._add("alloc", gpu, stack if in_trace else None, size, stream, addr=address)
         else:
-            *_, born = self._live.pop(address, (None,))
-            stack = born if _CONTEXTS[self._context] == "alloc" else self._stack("all")
+            *_, allocated_at = self._live.pop(address, (None,))
+            stack = allocated_at if _CONTEXTS[self._context] == "alloc" else self._stack("all")
             for action in _FREES:
                 self._add(action, gpu, stack, size, stream, addr=address)
 

@@ -62,13 +62,13 @@ def _refuse_sharing(*args: object, **keywords: object) -> NoReturn:
     raise RuntimeError(f"arena-broker: {_NO_SHARING}")
 
 
-def turn_off_cudnn_autotuning(torch: Any) -> None:
-    """It asks for the largest free block, which fails unless that call is replaced."""
+def turn_off_cudnn_autotuning(torch: Any, warning: str) -> None:
+    """The autotuner asks for the largest free block, which fails unless the hook answers."""
     set_benchmark = torch._C._set_cudnn_benchmark
 
     def keep_off(wanted: bool) -> None:
         if wanted:
-            warn("cuDNN autotuning (torch.backends.cudnn.benchmark) stays off")
+            warn(warning)
         set_benchmark(False)
 
     keep_off(torch.backends.cudnn.benchmark)
@@ -77,7 +77,7 @@ def turn_off_cudnn_autotuning(torch: Any) -> None:
 
 
 def _turn_off_compiled_graphs(trees: Any) -> None:
-    """They checkpoint the allocator's pools. The compiled kernels run all the same."""
+    """These graphs checkpoint PyTorch's own allocator. The compiled kernels run without them."""
 
     def without_graph(model: Callable[[Any], Any], *args: object, **keywords: object) -> object:
         warn("torch.compile runs without CUDA graphs")
@@ -88,7 +88,7 @@ def _turn_off_compiled_graphs(trees: Any) -> None:
 
 
 class _NoGraphManager:
-    """A backward pass insists on telling the manager of its forward pass; others test for one."""
+    """Accepts the one call that a backward pass always makes. Other callers test it for truth."""
 
     def set_to_running_backward(self) -> None:
         pass

@@ -70,24 +70,24 @@ class Statistics:
     """``record(action, gpu, address, size)`` is told of each segment that comes or goes."""
 
     def __init__(
-        self, runtimes: Mapping[int, LeaseRuntime], record: Callable[[str, int, int, int], None]
+        self,
+        torch: Any,
+        runtimes: Mapping[int, LeaseRuntime],
+        record: Callable[[str, int, int, int], None],
     ) -> None:
         self._runtimes = runtimes
         self._record = record
         self._segments: defaultdict[int, _Segments] = defaultdict(_Segments)
         self._lock = threading.RLock()
-
-    def install(self, torch: Any) -> None:
-        """Replace the private functions, so that public ones already imported by name follow."""
-        torch._C._cuda_memoryStats = self._read
-        torch._C._accelerator_getDeviceStats = self._read
-        torch._C._cuda_resetPeakMemoryStats = self._reset_peaks
-        torch._C._accelerator_resetPeakStats = self._reset_peaks
-        torch._C._cuda_resetAccumulatedMemoryStats = self._reset_accumulated
-        torch._C._accelerator_resetAccumulatedStats = self._reset_accumulated
+        # Private functions are replaced, so that public ones already imported by name follow.
+        native = torch._C
+        native._cuda_memoryStats = native._accelerator_getDeviceStats = self._read
+        native._cuda_resetPeakMemoryStats = native._accelerator_resetPeakStats = self._reset_peaks
+        native._cuda_resetAccumulatedMemoryStats = self._reset_accumulated
+        native._accelerator_resetAccumulatedStats = self._reset_accumulated
         # torch.accelerator goes on asking the allocator that was replaced, which never starts.
-        torch._C._accelerator_isAllocatorInitialized = torch.cuda.is_initialized
-        torch._C._accelerator_emptyCache = torch.cuda.empty_cache
+        native._accelerator_isAllocatorInitialized = torch.cuda.is_initialized
+        native._accelerator_emptyCache = torch.cuda.empty_cache
 
     def count(self, gpu: int, *names: str) -> None:
         with self._lock:

@@ -15,6 +15,7 @@ from arena_client.frameworks.torch import limits
 _CLASS = "N5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator"
 _ERROR_ARGUMENTS = "C1ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
 _CURRENT_ALLOCATOR = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
+_NO_AUTOTUNING = "cuDNN autotuning (torch.backends.cudnn.benchmark) stays off"
 _RTLD_DL_SYMENT = 1
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
@@ -36,27 +37,19 @@ _FEATURES = {
         "malloc": "cudaMalloc",
         "free": "cudaFree",
     },
+    "an empty raw allocation cannot always be freed": {"raw_delete": f"_Z{_CLASS}10raw_deleteEPv"},
+    "a GPU can use another's tensors only after it has allocated one of its own": {
+        "enable_peer_access": f"_Z{_CLASS}16enablePeerAccessEaa"
+    },
+    "a copy between two GPUs that have no peer access fails": {
+        "memcpy": f"_Z{_CLASS}11memcpyAsyncEPviPKvimP11CUstream_stb",
+        "copy": "cudaMemcpyAsync",
+        "copy_peer": "cudaMemcpyPeerAsync",
+    },
+    _NO_AUTOTUNING: {"cache_info": f"_Z{_CLASS}9cacheInfoEaPm"},
 }
-# The same for virtual functions: the entry point that replaces the first symbol comes first.
-_OVERRIDES = {
-    "an empty raw allocation cannot always be freed": (
-        "arena_torch_raw_delete",
-        {"raw_delete": f"_Z{_CLASS}10raw_deleteEPv"},
-    ),
-    "a GPU can use another's tensors only after it has allocated one of its own": (
-        "arena_torch_enable_peer_access",
-        {"enable_peer_access": f"_Z{_CLASS}16enablePeerAccessEaa"},
-    ),
-    "a copy between two GPUs that have no peer access fails": (
-        "arena_torch_copy",
-        {
-            "memcpy": f"_Z{_CLASS}11memcpyAsyncEPviPKvimP11CUstream_stb",
-            "copy": "cudaMemcpyAsync",
-            "copy_peer": "cudaMemcpyPeerAsync",
-        },
-    ),
-}
-_CACHE_INFO = f"_Z{_CLASS}9cacheInfoEaPm"
+# Each of these is a virtual function, which the entry point arena_torch_<name> replaces.
+_VIRTUAL = {"raw_delete", "enable_peer_access", "memcpy", "cache_info"}
 
 
 def address(library: ctypes.CDLL, symbols: str) -> int:
@@ -65,35 +58,15 @@ def address(library: ctypes.CDLL, symbols: str) -> int:
     return ctypes.cast(found, ctypes.c_void_p).value or 0
 
 
+def library_path(torch: Any, name: str) -> str:
+    """Return where a wheel keeps the library, or else the name, for the loader to find."""
+    bundled = Path(torch.__file__).parent / "lib" / name
+    return str(bundled) if bundled.exists() else name
+
+
 def open_torch(torch: Any) -> ctypes.CDLL:
     """Open the library that needs all the others, since symbols move between them."""
-    bundled = Path(torch.__file__).parent / "lib" / "libtorch_python.so"
-    return ctypes.CDLL(str(bundled) if bundled.exists() else bundled.name)
-
-
-class VirtualTable:
-    """A copy of the pluggable allocator's virtual table. It is empty if that cannot be found."""
-
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self._current = address(library, _CURRENT_ALLOCATOR)
-        start = address(library, f"_ZTV{_CLASS}E")
-        size = _symbol_size(start) if start and self._current else 0
-        self._words = list((ctypes.c_size_t * (size // _WORD)).from_address(start))
-
-    def replace(self, function: int, replacement: int) -> bool:
-        if not function or self._words.count(function) != 1:
-            return False
-        self._words[self._words.index(function)] = replacement
-        return True
-
-    def apply(self) -> None:
-        """Give the copy to PyTorch's current allocator, which must be a pluggable one."""
-        if self._words:
-            table = (ctypes.c_size_t * len(self._words))(*self._words)
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # tensors outlive the interpreter
-            allocator = ctypes.c_size_t.from_address(self._current).value
-            # An object points past the table's first two words, its offset and its type.
-            ctypes.c_size_t.from_address(allocator).value = ctypes.addressof(table) + 2 * _WORD
+    return ctypes.CDLL(library_path(torch, "libtorch_python.so"))
 
 
 def _symbol_size(start: int) -> int:
@@ -102,24 +75,32 @@ def _symbol_size(start: int) -> int:
     return entry[2] if entry else 0  # Elf64_Sym.st_size
 
 
-def link(torch: Any, library: ctypes.CDLL, own: ctypes.CDLL) -> tuple[dict[str, int], VirtualTable]:
-    """Return the addresses that the native hook calls, and the table that makes PyTorch call it.
+def link(torch: Any, own: ctypes.CDLL) -> dict[str, int]:
+    """Give PyTorch's pluggable allocator a new virtual table, and return what the hook may call.
 
-    A feature whose symbols are missing is left out, with a warning.
+    A feature whose symbols are missing is left out, with a warning, and its addresses are 0.
     """
-    table = VirtualTable(library)
+    library = open_torch(torch)
+    current, start = address(library, _CURRENT_ALLOCATOR), address(library, f"_ZTV{_CLASS}E")
+    size = _symbol_size(start) if start and current else 0
+    words = list((ctypes.c_size_t * (size // _WORD)).from_address(start))
     found: dict[str, int] = {}
-    features = {loss: ("", symbols) for loss, symbols in _FEATURES.items()} | _OVERRIDES
-    for loss, (override, symbols) in features.items():
+    for loss, symbols in _FEATURES.items():
         addresses = {name: address(library, symbol) for name, symbol in symbols.items()}
-        first, *_ = addresses.values()
-        if all(addresses.values()) and (
-            not override or table.replace(first, address(own, override))
-        ):
-            found |= addresses
+        virtual = addresses.keys() & _VIRTUAL
+        usable = all(addresses.values()) and all(words.count(addresses[n]) == 1 for n in virtual)
+        found |= addresses if usable else dict.fromkeys(addresses, 0)
+        if usable:
+            for name in virtual:
+                words[words.index(addresses[name])] = address(own, f"arena_torch_{name}")
+        elif loss == _NO_AUTOTUNING:
+            limits.turn_off_cudnn_autotuning(torch, loss)
         else:
-            found |= dict.fromkeys(addresses, 0)
             limits.warn(f"{loss}, because PyTorch {torch.__version__} lacks a symbol")
-    if not table.replace(address(library, _CACHE_INFO), address(own, "arena_torch_cache_info")):
-        limits.turn_off_cudnn_autotuning(torch)
-    return found, table
+    if words:
+        table = (ctypes.c_size_t * len(words))(*words)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # tensors outlive the interpreter
+        allocator = ctypes.c_size_t.from_address(current).value
+        # An object points past the table's first two words, its offset and its type.
+        ctypes.c_size_t.from_address(allocator).value = ctypes.addressof(table) + 2 * _WORD
+    return found
