@@ -5,8 +5,8 @@
 #include <random>
 #include <vector>
 
-#include "heap/heap.h"
 #include "devices/host.h"
+#include "heap/heap.h"
 
 using namespace arena;
 
@@ -50,7 +50,7 @@ double churn_run(Churn* churn, u64 count) {
     size = churn->size();
   }
   return seconds_each(count, [&](u64 index) {
-    prefetch(plan[index + kAhead].first);  // the list of ids is ours, not the heap's
+    __builtin_prefetch(plan[index + kAhead].first);  // this miss is not the heap's
     const auto [victim, size] = plan[index];
     churn->heap.drop(*victim, 0);
     *victim = churn->heap.alloc({size, 0}).id;

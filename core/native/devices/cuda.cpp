@@ -20,8 +20,8 @@ constexpr Stream kDefaultOf = u64{1} << 63;
 
 }  // namespace
 
-// Makes the calling thread fit for driver calls, whichever thread it is: a free may run on one
-// that has no context, or in the middle of another library's capture.
+// Gives the calling thread a context and relaxed capture mode. A free may run on a thread that has
+// no context, or in the middle of another library's capture.
 class CudaDevice::Bound {
  public:
   explicit Bound(const CudaDevice& device) : Bound(device, device.setup_.context) {}
@@ -106,22 +106,21 @@ void CudaDevice::send_fills() {
     const u64 words = (spans.end[i] - spans.begin[i]) / 4;
     return !cuMemsetD32Async(spans.begin[i], setup_.word, words, fills_.stream);
   };
+  const auto copy = [&](unsigned i) {
+    const void* source = reinterpret_cast<const void*>(setup_.staging.begin);
+    for (u64 at = spans.begin[i]; at < spans.end[i]; at += setup_.staging.size()) {
+      const u64 bytes = std::min<u64>(spans.end[i] - at, setup_.staging.size());
+      if (!succeeded(cuMemcpyHtoDAsync(at, source, bytes, fills_.stream))) return;
+    }
+  };
   if (!setup_.fill_kernel) {
     for (unsigned i = 0; i < spans.count; ++i) {
-      if (!set(i)) fill_without_kernel({spans.begin[i], spans.end[i]}, fills_.stream);
+      if (!set(i)) copy(i);
     }
   } else if (spans.count > 1 || !set(0)) {
     launch(setup_.fill_kernel, fills_, nullptr);
   }
   spans.count = 0;
-}
-
-void CudaDevice::fill_without_kernel(Span span, Stream stream) {
-  const void* source = reinterpret_cast<const void*>(setup_.staging.begin);
-  for (u64 at = span.begin; at < span.end; at += setup_.staging.size()) {
-    const u64 bytes = std::min(span.end - at, setup_.staging.size());
-    if (!succeeded(cuMemcpyHtoDAsync(at, source, bytes, stream))) return;
-  }
 }
 
 u64 CudaDevice::capture_of(Stream stream) {

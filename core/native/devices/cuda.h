@@ -12,30 +12,30 @@
 namespace arena {
 
 // The entry points used, with the signatures that cuGetProcAddress gives for CUDA 12.0.
-#define ARENA_CUDA_CALLS(X)                                                                \
-  X(cuCtxGetCurrent, u64*)                                                                 \
-  X(cuCtxPushCurrent, u64)                                                                 \
-  X(cuCtxPopCurrent, u64*)                                                                 \
-  X(cuCtxSynchronize, void)                                                                \
-  X(cuDeviceGetCount, int*)                                                                \
-  X(cuDeviceGet, int*, int)                                                                \
-  X(cuDevicePrimaryCtxGetState, int, unsigned*, int*)                                      \
-  X(cuDevicePrimaryCtxRetain, u64*, int)                                                   \
-  X(cuStreamGetCtx, Stream, u64*)                                                          \
-  X(cuStreamGetFlags, Stream, unsigned*)                                                   \
-  X(cuStreamQuery, Stream)                                                                 \
-  X(cuThreadExchangeStreamCaptureMode, int*)                                               \
-  X(cuStreamGetCaptureInfo, Stream, int*, u64*, void*, void*, void*)                       \
-  X(cuStreamWaitEvent, Stream, u64, unsigned)                                              \
-  X(cuEventCreate, u64*, unsigned)                                                         \
-  X(cuEventRecord, u64, Stream)                                                            \
-  X(cuEventQuery, u64)                                                                     \
-  X(cuEventSynchronize, u64)                                                               \
-  X(cuEventDestroy, u64)                                                                   \
-  X(cuMemsetD32Async, u64, unsigned, std::size_t, Stream)                                  \
-  X(cuMemcpyHtoDAsync, u64, const void*, std::size_t, Stream)                              \
-  X(cuLaunchKernel, u64, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,       \
-    unsigned, Stream, void**, void**)
+#define ARENA_CUDA_CALLS(X)                                                                    \
+  X(cuCtxGetCurrent, u64*)                                                                     \
+  X(cuCtxPushCurrent, u64)                                                                     \
+  X(cuCtxPopCurrent, u64*)                                                                     \
+  X(cuCtxSynchronize, void)                                                                    \
+  X(cuDeviceGetCount, int*)                                                                    \
+  X(cuDeviceGet, int*, int)                                                                    \
+  X(cuDevicePrimaryCtxGetState, int, unsigned*, int*)                                          \
+  X(cuDevicePrimaryCtxRetain, u64*, int)                                                       \
+  X(cuStreamGetCtx, Stream, u64*)                                                              \
+  X(cuStreamGetFlags, Stream, unsigned*)                                                       \
+  X(cuStreamQuery, Stream)                                                                     \
+  X(cuThreadExchangeStreamCaptureMode, int*)                                                   \
+  X(cuStreamGetCaptureInfo, Stream, int*, u64*, void*, void*, void*)                           \
+  X(cuStreamWaitEvent, Stream, u64, unsigned)                                                  \
+  X(cuEventCreate, u64*, unsigned)                                                             \
+  X(cuEventRecord, u64, Stream)                                                                \
+  X(cuEventQuery, u64)                                                                         \
+  X(cuEventSynchronize, u64)                                                                   \
+  X(cuEventDestroy, u64)                                                                       \
+  X(cuMemsetD32Async, u64, unsigned, std::size_t, Stream)                                      \
+  X(cuMemcpyHtoDAsync, u64, const void*, std::size_t, Stream)                                  \
+  X(cuLaunchKernel, u64, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
+    Stream, void**, void**)
 
 struct CudaSetup {
   u64 context;
@@ -81,7 +81,6 @@ class CudaDevice final : public Device {
   bool launch(u64 kernel, Batch& batch, u64* results);
   void send_checks();
   void send_fills();
-  void fill_without_kernel(Span span, Stream stream);
   bool succeeded(int status);
 
 #define ARENA_POINTER(name, ...) int (*name)(__VA_ARGS__);

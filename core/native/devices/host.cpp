@@ -5,10 +5,6 @@
 #include <cwchar>
 #include <vector>
 
-#if defined(__x86_64__)
-#include <emmintrin.h>
-#endif
-
 namespace arena {
 namespace {
 
@@ -44,16 +40,6 @@ void HostStream::recycle(Stream stream) { spare_streams().push_back(stream); }
 
 void fill_words(Span span, u32 word) {
 #if defined(__x86_64__)
-  // Past the size of the caches, stores that bypass them save reading each line first.
-  constexpr u64 kStreamingBytes = 32 << 20;
-  if (span.size() >= kStreamingBytes && span.begin % 16 == 0) {
-    const __m128i pattern = _mm_set1_epi32(static_cast<int>(word));
-    for (; span.size() >= 64; span.begin += 64) {
-      auto* line = reinterpret_cast<__m128i*>(span.begin);
-      for (int i = 0; i < 4; ++i) _mm_stream_si128(line + i, pattern);
-    }
-    _mm_sfence();
-  }
   constexpr u64 kStringBytes = 4096;  // where `rep stos` repays its start-up cost
   if (span.size() >= kStringBytes) {
     u64 count = span.size() / 4;

@@ -1,15 +1,15 @@
 // The block table. A block's id is its slot and the slot's generation, so an id that has outlived
-// its block never matches the slot's next tenant.
+// its block never matches the next block in that slot.
 //
-// A slot is reused only once nothing refers to it. Until then a dead block keeps its fate, which
-// is how an error can name the step or scope that took it without any log.
+// A slot is reused only once nothing refers to it. Until then it records why the block died, so an
+// error can name the step or scope that reclaimed it without any log.
 #pragma once
 
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "heap/table.h"
 #include "types.h"
 
 namespace arena {
@@ -18,17 +18,17 @@ enum class Fate : u8 { kLive, kFreed, kDropped, kScope, kStep, kReset, kClosed }
 
 enum BlockFlag : u16 {
   kPersistent = 1 << 0,
-  kFramework = 1 << 1,    // a framework allocated it and has not freed it yet
-  kByAddress = 1 << 2,    // ... and will name it by address when it does
+  kFramework = 1 << 1,  // a framework allocated it and has not freed it yet
+  kByAddress = 1 << 2,  // ... and will name it by address when it does
   kKept = 1 << 3,
   kFreeOnUnpin = 1 << 4,
   kSurvivor = 1 << 5,
-  kViewed = 1 << 6,       // a raw view of it was made at some time
-  kManyStreams = 1 << 7,  // Detail::streams is not empty
-  kGuarded = 1 << 8,      // it lies between guards that held poison at its birth
-  kRemnant = 1 << 9,      // not a block: the start of one, kept for a late free
-  kDetailed = 1 << 10,    // its Detail was written
-  kStreamOwned = 1 << 11, // a framework's on CUDA: once freed, it still belongs to its stream
+  kViewed = 1 << 6,        // a raw view of it was made at some time
+  kManyStreams = 1 << 7,   // Detail::streams is not empty
+  kGuarded = 1 << 8,       // it lies between guards that held poison at its birth
+  kRemnant = 1 << 9,       // not a block: the start of one, kept for a late free
+  kDetailed = 1 << 10,     // its Detail was written
+  kStreamOwned = 1 << 11,  // a framework's on CUDA: once freed, it still belongs to its stream
 };
 
 struct ScopeLabel {
@@ -46,7 +46,8 @@ struct alignas(64) Block {
   NodeId node;  // kNone if it has no memory (any more)
   u32 generation;
   ListId list;
-  u32 references;  // one for its owner, one for its life, and one for each queue that it waits in
+  Slot previous, next;  // in that list; `next` also chains spare slots
+  u32 references;       // one for its owner, one while it is live, and one for each view or queue
   u32 pins;
   u32 died_step;
   LaneId lane;
@@ -54,17 +55,17 @@ struct alignas(64) Block {
   Fate fate;
 };
 
-// What only some blocks need.
+// What only some blocks need. A block without kDetailed reads as having the empty entry 0.
 struct Detail {
   std::vector<Stream> streams;
-  std::shared_ptr<const ScopeLabel> scope;  // the scope that took it
+  std::shared_ptr<const ScopeLabel> scope;  // the scope that reclaimed it
   SiteId born_site = 0, died_site = 0, view_site = 0;
   u32 born_step = 0;
   u32 views = 0;
   NodeId remnant = kNone;
 };
 
-// A block's story, for reports.
+// A copy of what is known about a block, for reports.
 struct BlockInfo {
   BlockId id = 0;
   u64 address = 0, size = 0;
@@ -72,14 +73,13 @@ struct BlockInfo {
   u16 flags = 0;
   u32 pins = 0, views = 0, born_step = 0, died_step = 0;
   SiteId born_site = 0, died_site = 0, view_site = 0;
-  std::shared_ptr<const ScopeLabel> scope;  // where it lives, or what took it
+  std::shared_ptr<const ScopeLabel> scope;  // its scope, or the scope that reclaimed it
 };
 
 class BlockTable {
  public:
   // Generations start at `seed`, so that another arena's ids are unknown here.
-  explicit BlockTable(u32 seed)
-      : blocks_(1), links_(1), details_(1), lists_(kFirstScopeList), seed_(seed) {}
+  explicit BlockTable(u32 seed) : blocks_(1), details_(1), lists_(kFirstScopeList), seed_(seed) {}
 
   size_t size() const { return blocks_.size(); }
   Block& operator[](Slot slot) { return blocks_[slot]; }
@@ -92,15 +92,17 @@ class BlockTable {
     return details_[slot];
   }
 
+  // Whether a raw view or a framework can still reach the block's memory.
+  bool has_holder(Slot slot) const {
+    return blocks_[slot].flags & kFramework || detail(slot).views;
+  }
+
   Slot acquire() {
     if (!spare_) {
-      links_.emplace_back();
       blocks_.emplace_back().generation = seed_;
       return static_cast<Slot>(blocks_.size() - 1);
     }
-    const Slot slot = spare_;
-    spare_ = links_[slot].next;
-    return slot;
+    return std::exchange(spare_, blocks_[spare_].next);
   }
 
   void unreference(Slot slot) {
@@ -108,8 +110,7 @@ class BlockTable {
     if (--block.references) return;
     if (block.flags & kDetailed) details_[slot] = Detail{};
     ++block.generation;
-    links_[slot].next = spare_;
-    spare_ = slot;
+    block.next = std::exchange(spare_, slot);
   }
 
   BlockId id(Slot slot) const { return u64{blocks_[slot].generation} << 32 | slot; }
@@ -148,14 +149,15 @@ class BlockTable {
     if (list >= lists_.size()) lists_.resize(list + 1);
   }
   Slot first(ListId list) const { return lists_[list].first; }
-  Slot next(Slot slot) const { return links_[slot].next; }
 
   void link(Slot slot, ListId id) {
-    blocks_[slot].list = id;
+    Block& block = blocks_[slot];
+    block.list = id;
     if (!id) return;
     List& list = lists_[id];
-    links_[slot] = {list.last, kNone};
-    (list.last ? links_[list.last].next : list.first) = slot;
+    block.previous = list.last;
+    block.next = kNone;
+    (list.last ? blocks_[list.last].next : list.first) = slot;
     list.last = slot;
   }
 
@@ -163,9 +165,8 @@ class BlockTable {
     Block& block = blocks_[slot];
     if (!block.list) return;
     List& list = lists_[block.list];
-    const auto [previous, next] = links_[slot];
-    (previous ? links_[previous].next : list.first) = next;
-    (next ? links_[next].previous : list.last) = previous;
+    (block.previous ? blocks_[block.previous].next : list.first) = block.next;
+    (block.next ? blocks_[block.next].previous : list.last) = block.previous;
     block.list = kNoList;
   }
 
@@ -179,13 +180,7 @@ class BlockTable {
     Slot first = kNone, last = kNone;
   };
 
-  // Kept apart from the blocks, so that leaving a list touches no other block's cache line.
-  struct Link {
-    Slot previous, next;  // `next` also chains spare slots
-  };
-
-  Table<Block> blocks_;
-  Table<Link> links_;
+  std::vector<Block> blocks_;
   std::vector<Detail> details_;
   std::vector<List> lists_;
   Slot spare_ = kNone;

@@ -97,8 +97,8 @@ void Heap::request_end(Slot slot, Fate fate, SiteId site) {
 bool Heap::free(BlockId id, SiteId site) {
   const HeapLock lock(heap_);
   if (heap_.inert) return true;
-  const Slot slot = heap_.blocks.find(id);
-  if (slot && heap_.blocks[slot].fate == Fate::kLive) {
+  const Slot slot = heap_.find_live(id);
+  if (slot) {
     request_end(slot, Fate::kFreed, site);
   } else {
     ++heap_.counters->stale_frees;
@@ -138,31 +138,22 @@ std::optional<bool> Heap::drop_address(u64 address, SiteId site) {
 
 bool Heap::alive(BlockId id) {
   const HeapLock lock(heap_);
-  const Slot slot = heap_.blocks.find(id);
-  return slot && !heap_.inert && heap_.blocks[slot].fate == Fate::kLive;
+  return heap_.find_live(id);
 }
 
-Slot Heap::add_holder(BlockId id) {
-  const Slot slot = heap_.blocks.find(id);
-  if (!slot || heap_.inert || heap_.blocks[slot].fate != Fate::kLive) return kNone;
-  ++heap_.blocks.edit_detail(slot).views;
+bool Heap::add_view(BlockId id, std::optional<SiteId> site) {
+  const HeapLock lock(heap_);
+  const Slot slot = heap_.find_live(id);
+  if (!slot) return false;
+  Detail& detail = heap_.blocks.edit_detail(slot);
+  ++detail.views;
   ++heap_.blocks[slot].references;
   ++heap_.holders;
-  return slot;
-}
-
-bool Heap::add_view(BlockId id, SiteId site) {
-  const HeapLock lock(heap_);
-  const Slot slot = add_holder(id);
-  if (!slot) return false;
-  heap_.blocks.edit_detail(slot).view_site = site;
-  heap_.blocks[slot].flags |= kViewed;
+  if (site) {
+    detail.view_site = *site;
+    heap_.blocks[slot].flags |= kViewed;
+  }
   return true;
-}
-
-bool Heap::hold(BlockId id) {
-  const HeapLock lock(heap_);
-  return add_holder(id);
 }
 
 bool Heap::drop_view(BlockId id) {

@@ -2,8 +2,8 @@
 // mode, the broker in rpc mode. docs/concepts.md states the rules that it keeps.
 //
 // Heap's own methods are about single blocks. Each other concern is a member with its own header.
-// A heap that is out of memory says so and returns; its caller leases a segment, calls ranges.add
-// and tries again.
+// A heap never grows by itself: when alloc finds no room, the caller leases a segment, calls
+// ranges.add and tries again.
 #pragma once
 
 #include "heap/captures.h"
@@ -49,8 +49,9 @@ class Heap {
   bool free(BlockId id, SiteId site);  // whether the block is dead now
   bool drop(BlockId id, SiteId site);
   std::optional<bool> drop_address(u64 address, SiteId site);  // empty if not this heap's
-  bool add_view(BlockId id, SiteId site);                      // false if it is dead
-  bool hold(BlockId id);  // keeps it mapped like a view, for the length of one host access
+  bool add_view(BlockId id, std::optional<SiteId> site);       // false if it is dead
+  // Keeps the block mapped for one host access. Reports do not count that as a raw view.
+  bool hold(BlockId id) { return add_view(id, std::nullopt); }
   bool drop_view(BlockId id);
   bool alive(BlockId id);
   void pin(BlockId id);
@@ -65,7 +66,7 @@ class Heap {
   std::vector<Stream> streams_of(BlockId id);
   std::vector<Stream> known_streams();
   bool capturing(Stream stream);  // for kEveryStream, also if a capture is about to begin
-  void collect();                 // moves on the dead blocks whose streams have finished
+  void collect();                 // recycles the dead blocks whose streams have finished
   int take_device_error();
 
   // Ends every block but the frameworks', and returns what views and frameworks still hold.
@@ -79,7 +80,6 @@ class Heap {
   bool needs_attention() const;
   void request_end(Slot slot, Fate fate, SiteId site);
   bool disown(Slot slot, SiteId site);
-  Slot add_holder(BlockId id);
   void add_stream(Slot slot, Stream stream);
 };
 

@@ -64,9 +64,7 @@ inline void Placement::unfile(NodeId id) {
 
 // For a free node whose size has changed. Most changes to a large one leave it in its bin.
 inline void Placement::resized(NodeId id) {
-  if (bin_of(units_of(id)) == nodes_[id].bin) return;
-  unfile(id);
-  file(id);
+  if (bin_of(units_of(id)) != nodes_[id].bin) refile(id);
 }
 
 // A node is filed as a hole or a tail, so one whose upper neighbour changed is filed again.
@@ -121,10 +119,6 @@ inline void Placement::absorb_below(NodeId id) {
   nodes_[id].start = nodes_[below].start;
   chain(nodes_[below].below, id);
   discard(below);
-}
-
-void Placement::open_lane(LaneId lane) {
-  if (lane >= lanes_.size()) lanes_.resize(lane + 1);
 }
 
 inline NodeId Placement::find_in(const Bins& bins, u64 units, u32 tries) const {

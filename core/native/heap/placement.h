@@ -4,7 +4,7 @@
 // take and give_back cost the same however many blocks are live. Two rules keep it tight:
 //
 //  * A free node at the end of a range (a tail) is used only when no hole fits. Growth extends
-//    the tail, so whatever sits there decides how much must be leased.
+//    the tail, so the larger the tail stays, the less must be leased.
 //  * A small request takes the high end of its hole and a large one the low end. Long-lived
 //    scalars then gather together and do not cut the space that tensors come back to.
 //
@@ -15,7 +15,6 @@
 #include <map>
 #include <vector>
 
-#include "heap/table.h"
 #include "types.h"
 
 namespace arena {
@@ -24,11 +23,11 @@ class Placement {
  public:
   Placement() : nodes_(1) {}
 
-  void open_lane(LaneId lane);
+  void add_lane() { lanes_.emplace_back(); }
 
   // Adds free memory. With `merge` it joins the ranges that touch it.
   void add(Span span, LaneId lane, bool merge);
-  // Takes `span` away for good if one free node of the lane covers it.
+  // Removes `span` from the heap if one free node of the lane covers it.
   bool remove(Span span, LaneId lane);
 
   // A free node of at least `bytes`, or kNone. Only a `thorough` search misses nothing.
@@ -74,8 +73,8 @@ class Placement {
   };
 
   struct Bins {
-    u64 levels = 0;                       // bit l: classes[l] != 0
-    std::array<u32, kLevels> classes{};   // bit c: heads[l * kClasses + c] != kNone
+    u64 levels = 0;                      // bit l: classes[l] != 0
+    std::array<u32, kLevels> classes{};  // bit c: heads[l * kClasses + c] != kNone
     std::array<NodeId, kLevels * kClasses> heads{};
   };
 
@@ -99,7 +98,7 @@ class Placement {
   void resized(NodeId id);
   void refile(NodeId id);
 
-  Table<Node> nodes_;
+  std::vector<Node> nodes_;
   NodeId spare_ = kNone;
   std::vector<std::array<Bins, 2>> lanes_;  // holes, then tails
   std::map<u64, NodeId> starts_, ends_;     // the edges of mergeable ranges, by unit

@@ -8,13 +8,16 @@ namespace {
 
 constexpr LaneId kFixedLanes = 2;  // the arena's own stream, in each Space
 constexpr LaneId kHomeLane = 0;
-constexpr CaptureId kSetAside = ~CaptureId{0};  // holds a lane as a capture would
+constexpr CaptureId kSetAside = ~CaptureId{0};  // a dummy capture, which keeps a lane unused
 constexpr size_t kStreamLimit = 256;            // twice PyTorch's own pools of streams
 
 }  // namespace
 
 Pool::Pool(Device& device, CounterPage& counters, Stream home, bool poison)
-    : device_(device), counters_(counters), home_(device.queues_work ? home : 0), poison_(poison),
+    : device_(device),
+      counters_(counters),
+      home_(device.queues_work ? home : 0),
+      poison_(poison),
       frameworks_(device, home_) {
   open_lane(home_, Space::kShared, 0);
   open_lane(home_, Space::kPrivate, 0);
@@ -38,9 +41,11 @@ LaneId Pool::open_lane(Stream stream, Space space, CaptureId capture) {
   if (id >= std::numeric_limits<LaneId>::max()) {
     throw std::length_error("an arena serves at most 65,535 streams and captures at once");
   }
-  if (id == lanes_.size()) lanes_.emplace_back();
+  if (id == lanes_.size()) {
+    lanes_.emplace_back();
+    placement_.add_lane();
+  }
   lanes_[id] = Lane{stream, capture, space, true, false, 0, 0, {}};
-  placement_.open_lane(static_cast<LaneId>(id));
   return static_cast<LaneId>(id);
 }
 
@@ -134,7 +139,8 @@ NodeId Pool::borrow(u64 bytes, LaneId lane) {
 }
 
 void Pool::gather(LaneId lane) {
-  // A capture would hold everything until its release, and another stream would starve it.
+  // A capture's lane would keep all memory until its release. While a capture is expected, any
+  // other lane would take the memory that the capture is about to need.
   if (lanes_[lane].capture || !expected_.empty()) return;
   for (LaneId donor = 0; donor < lanes_.size(); ++donor) {
     if (!lends(donor, lane) || !follow(lane, donor)) continue;
@@ -205,11 +211,8 @@ CaptureId Pool::capture_for(Stream stream) {
 }
 
 void Pool::expect_capture(CaptureId id, Stream stream) {
-  if (id) {
-    expected_[stream] = id;
-  } else {
-    expected_.erase(stream);
-  }
+  expected_.erase(stream);
+  if (id) expected_.emplace(stream, id);
 }
 
 // Several threads may capture at once, each for a pool of its own.

@@ -4,9 +4,9 @@
 // stream's lane, where the same stream takes it back at no cost. Another stream takes it only
 // behind an event, and the piece then stays with the new stream, so a steady loop records none.
 //
-// A framework's stream lends nothing. PyTorch and CuPy reuse a freed block only on its own stream,
-// so programs go on reading one elsewhere, and no event on that stream would follow such a read.
-// Its memory reaches other streams through a drain: set_aside, a wait for the device, and share.
+// No stream borrows from a framework's stream. PyTorch and CuPy reuse a freed block only on its own
+// stream, so programs go on reading it on others, and no event on its own would follow such a read.
+// That memory reaches other streams through a drain: set_aside, a wait for the device, and share.
 //
 // On the host, memory comes back only when its streams are done, and one lane serves them all.
 //
@@ -19,8 +19,8 @@
 #include <map>
 #include <vector>
 
-#include "heap/counters.h"
 #include "devices/device.h"
+#include "heap/counters.h"
 #include "heap/framework_streams.h"
 #include "heap/placement.h"
 
@@ -89,12 +89,11 @@ class Pool {
   // For each capture that has skipped fills and was not returned before, how many.
   std::vector<u64> take_skipped();
 
+  // Whether the lane belongs to a capture that has not been released.
   bool held(LaneId lane) const { return lanes_[lane].capture && !lanes_[lane].released; }
   Stream stream_of(LaneId lane) const { return frameworks_.or_home(lanes_[lane].stream); }
   Span span(NodeId node) const { return placement_.span(node); }
   u64 largest_free() const;
-  u64 free_below(u64 end, LaneId lane) const { return placement_.free_below(end, lane); }
-  NodeId find(u64 bytes, LaneId lane) const { return placement_.find(bytes, lane, true); }
   std::vector<Stream> streams() const;
   const Placement& placement() const { return placement_; }
 

@@ -18,13 +18,13 @@ std::optional<Span> Ranges::prepare(u64 size, Stream stream, Space space) {
   const LaneId lane = heap_.pool.lane_for(stream, space);
   heap_.recycler.collect(true);
   heap_.pool.gather(lane);
-  const NodeId node = heap_.pool.find(heap_.footprint(size), lane);
+  const NodeId node = heap_.pool.placement().find(heap_.footprint(size), lane, true);
   return node ? std::optional(heap_.pool.span(node)) : std::nullopt;
 }
 
 u64 Ranges::free_below(u64 end, Stream stream, Space space) {
   const HeapLock lock(heap_);
-  return heap_.pool.free_below(end, heap_.pool.lane_for(stream, space));
+  return heap_.pool.placement().free_below(end, heap_.pool.lane_for(stream, space));
 }
 
 void Ranges::add(Span span, Stream stream, Space space, bool merge) {

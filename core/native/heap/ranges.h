@@ -1,4 +1,4 @@
-// The memory that a heap is given, and gives back.
+// Adds memory to a heap, moves it between streams, and withdraws it.
 #pragma once
 
 #include "heap/state.h"
@@ -9,7 +9,7 @@ class Ranges {
  public:
   explicit Ranges(HeapState& heap) : heap_(heap) {}
 
-  // Does all that it can to make room, and returns free memory that a block of `size` fits.
+  // Recycles and merges what it can, and returns free memory with room for a block of `size`.
   std::optional<Span> prepare(u64 size, Stream stream, Space space);
   u64 footprint(u64 size) const { return heap_.footprint(size); }
   u64 free_below(u64 end, Stream stream, Space space);

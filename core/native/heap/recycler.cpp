@@ -5,8 +5,12 @@
 
 namespace arena {
 
-void Recycler::retire_in_order(Slot slot) {
-  Waiting waiting{slot, false, false, {}};
+void Recycler::retire(Slot slot) {
+  const Block& block = blocks_[slot];
+  if (!block.node) return;
+  const bool plain = !poison_ && !(block.flags & (kManyStreams | kByAddress));
+  if (plain && (device_.queues_work || HostStream::idle(block.stream))) return give_back(slot);
+  Waiting waiting{slot};
   if (advance(waiting, false)) return;
   ++blocks_[slot].references;
   waiting_.push_back(std::move(waiting));
@@ -30,7 +34,7 @@ void Recycler::retire_remnant(Slot slot) {
 
 void Recycler::collect(bool force) {
   const auto done = [&](Waiting& waiting) {
-    if (!advance(waiting, force && !(blocks_[waiting.slot].flags & kStreamOwned))) return false;
+    if (!advance(waiting, force)) return false;
     blocks_.unreference(waiting.slot);
     return true;
   };
@@ -64,27 +68,23 @@ void Recycler::relieve(Stream stream) {
 }
 
 bool Recycler::withholds() const {
-  return !postponed_.empty() ||
-         std::any_of(waiting_.begin(), waiting_.end(), [&](const Waiting& waiting) {
-           const Block& block = blocks_[waiting.slot];
-           return block.flags & kStreamOwned && !pool_.held(block.lane);
-         });
+  const auto drains = [&](const Waiting& waiting) { return drainable(waiting.slot); };
+  return !postponed_.empty() || std::any_of(waiting_.begin(), waiting_.end(), drains);
 }
 
 std::vector<Slot> Recycler::begin_drain() {
-  // The arena's stream takes over the fences, since the wait does not cover another GPU's.
-  for (Waiting& waiting : waiting_) {
-    const Block& block = blocks_[waiting.slot];
-    if (!(block.flags & kStreamOwned) || pool_.held(block.lane) || frozen(waiting)) continue;
+  // The arena's stream waits for the fences, because the drain does not cover another GPU's
+  // streams.
+  const auto taken = [&](Waiting& waiting) {
+    if (!drainable(waiting.slot) || frozen(waiting)) return false;
     streams_done(waiting, false);
-    for (const Fence fence : std::exchange(waiting.fences, {})) {
+    for (const Fence fence : waiting.fences) {
       device_.order(pool_.home(), fence, false);
       device_.release(fence);
     }
-    postpone(waiting.slot, kEveryStream);
-    blocks_.unreference(std::exchange(waiting.slot, kNone));
-  }
-  const auto taken = [](const Waiting& waiting) { return !waiting.slot; };
+    postponed_[kEveryStream].slots.push_back(waiting.slot);
+    return true;
+  };
   waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(), taken), waiting_.end());
   std::vector<Slot> slots;
   for (const auto& [stream, postponed] : std::exchange(postponed_, {})) {
@@ -128,13 +128,14 @@ bool Recycler::advance(Waiting& waiting, bool force) {
       block.flags & kStreamOwned || pool_.frameworks().may_be_destroyed(block.stream);
   const CaptureId capture = poison_ || needs_events ? frozen(waiting) : 0;
   if (capture && poison_ && !std::exchange(waiting.counted, true)) pool_.skip_fill(capture);
-  // A capture reuses its own blocks unpoisoned, unless only an event could order that.
-  if (pool_.held(block.lane) && !needs_events) {
-    if (!streams_done(waiting, false)) return false;
-  } else if (capture || pool_.held(block.lane) ||
-             !streams_done(waiting, force || (poison_ && !owned))) {
+  if (pool_.held(block.lane)) {
+    // A capture reuses its own blocks unpoisoned, unless only an event could order that. A block
+    // that a view or a framework still holds waits too, so that all of it is poisoned later.
+    if (needs_events || (poison_ && blocks_.has_holder(waiting.slot))) return false;
+  } else if (capture) {
     return false;
   }
+  if (!streams_done(waiting, !owned && (force || poison_))) return false;
   const std::vector<Stream>& streams = blocks_.detail(waiting.slot).streams;
   if (needs_events && std::count(streams.begin(), streams.end(), kEveryStream)) {
     postpone(waiting.slot, kEveryStream);
@@ -180,10 +181,8 @@ void Recycler::recycle(Slot slot) {
     if (block.flags & kGuarded) sanitizer_->check_guards(info, whole, block.stream, info.died_site);
     sanitizer_->remember(info, whole);
   }
-  // A remnant of a guarded block was poisoned with the rest, and reuse will verify it.
-  const bool poisoned =
-      sanitizer_ && block.flags & kRemnant && sanitizer_->last_tenant(whole.begin);
-  if (poisons && !poisoned) pool_.poison(whole, block.lane);
+  // Debug mode does not poison a remnant again, since that would hide a stale write to it.
+  if (sanitizer_ ? watched : poisons) pool_.poison(whole, block.lane);
 
   // The framework will free this address later, and must not find another block there.
   if (block.flags & kByAddress) {
@@ -192,14 +191,13 @@ void Recycler::recycle(Slot slot) {
     block.node = kept < whole.size() ? pool_.split(block.node, kept, block.lane) : kNone;
     if (!block.node) return;
   }
-  watched && whole.size() <= quarantine_bytes_ ? quarantine(slot) : give_back(slot);
+  watched&& whole.size() <= quarantine_bytes_ ? quarantine(slot) : give_back(slot);
 }
 
 void Recycler::quarantine(Slot slot) {
   Block& block = blocks_[slot];
   ++block.references;
-  const bool viewed = blocks_.detail(slot).views || block.flags & kFramework;
-  blocks_.link(slot, viewed ? kQuarantineViewed : kQuarantine);
+  blocks_.link(slot, blocks_.has_holder(slot) ? kQuarantineViewed : kQuarantine);
   counters_->quarantined_bytes += pool_.span(block.node).size();
   shrink_quarantine(quarantine_bytes_);
 }
@@ -226,8 +224,7 @@ void Recycler::check_quarantine(SiteId site) {
     if (block.list == kQuarantine || block.list == kQuarantineViewed) {
       sanitizer_->check_free(pool_.span(block.node), stream, site);
     }
-    const NodeId remnant = blocks_.detail(slot).remnant;
-    if (remnant && sanitizer_->last_tenant(block.address)) {
+    if (const NodeId remnant = blocks_.detail(slot).remnant) {
       sanitizer_->check_free(pool_.span(remnant), stream, site);
     }
   });

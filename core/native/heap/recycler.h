@@ -2,7 +2,7 @@
 //
 //   wait for its streams -> verify its guards -> poison -> quarantine -> free
 //
-// With poison off and one stream, all of that is skipped. A block that cannot go on at once,
+// With poison off and one stream, all of that is skipped. A block that cannot be recycled at once,
 // because a stream is busy or a capture is in progress, waits here until collect.
 //
 // A framework's program may still be reading a freed block on another stream, and no stream may be
@@ -11,11 +11,10 @@
 #pragma once
 
 #include <map>
-#include <utility>
 #include <vector>
 
-#include "heap/block_table.h"
 #include "devices/host.h"
+#include "heap/block_table.h"
 #include "heap/pool.h"
 #include "heap/sanitizer.h"
 
@@ -26,28 +25,25 @@ class Recycler {
   // `sanitizer` is null unless in debug mode.
   Recycler(Device& device, BlockTable& blocks, Pool& pool, CounterPage& counters,
            Sanitizer* sanitizer, bool poison, u64 quarantine_bytes)
-      : device_(device), blocks_(blocks), pool_(pool), counters_(counters), sanitizer_(sanitizer),
-        poison_(poison), quarantine_bytes_(quarantine_bytes) {}
+      : device_(device),
+        blocks_(blocks),
+        pool_(pool),
+        counters_(counters),
+        sanitizer_(sanitizer),
+        poison_(poison),
+        quarantine_bytes_(quarantine_bytes) {}
 
-  void retire(Slot slot) {
-    Block& block = blocks_[slot];
-    if (!block.node) return;
-    const bool plain = !poison_ && !(block.flags & (kManyStreams | kByAddress));
-    if (!plain || !(device_.queues_work || HostStream::idle(block.stream))) {
-      return retire_in_order(slot);
-    }
-    give_back(slot);
-  }
-
+  void retire(Slot slot);
   // Frees the start of a block that was reclaimed before its framework freed it.
   void retire_remnant(Slot slot);
-  // Moves waiting blocks on. With `force`, a CUDA stream is made to wait for the others, unless the
-  // block is a framework's.
+  // Retries the waiting blocks. With `force`, a block's CUDA stream is made to wait for its other
+  // streams, unless the block is a framework's or its stream may have been destroyed.
   void collect(bool force);
-  // For an allocation that found no room: takes its stream's postponed blocks, if they are many.
+  // For an allocation that found no room: recycles its stream's postponed blocks, if over the
+  // limit.
   void relieve(Stream stream);
-  // Whether a drain would release a block; and whether nothing else would.
-  bool withholds() const;
+  bool withholds() const;  // whether a drain would release a block
+  // Whether there is a block that only a drain can release.
   bool awaits_drain() const { return postponed_.count(kEveryStream); }
   // The two halves of a drain, before and after the wait for the device.
   std::vector<Slot> begin_drain();
@@ -82,7 +78,9 @@ class Recycler {
     block.node = kNone;
   }
 
-  void retire_in_order(Slot slot);
+  bool drainable(Slot slot) const {
+    return blocks_[slot].flags & kStreamOwned && !pool_.held(blocks_[slot].lane);
+  }
   bool advance(Waiting& waiting, bool force);
   CaptureId frozen(const Waiting& waiting);
   bool streams_done(Waiting& waiting, bool force);

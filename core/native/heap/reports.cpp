@@ -39,9 +39,8 @@ std::vector<BlockInfo> Reports::stale_blocks() {
   const HeapLock lock(heap_);
   std::vector<BlockInfo> found;
   heap_.blocks.for_each([&](Slot slot) {
-    const Block& block = heap_.blocks[slot];
-    const bool held = block.flags & kFramework || heap_.blocks.detail(slot).views;
-    if (held && block.fate != Fate::kLive) found.push_back(heap_.describe(slot));
+    const bool dead = heap_.blocks[slot].fate != Fate::kLive;
+    if (dead && heap_.blocks.has_holder(slot)) found.push_back(heap_.describe(slot));
   });
   return found;
 }

@@ -1,4 +1,4 @@
-// What a heap can tell about itself as a whole.
+// A heap's counters, trace events and lists of blocks.
 #pragma once
 
 #include "heap/state.h"

@@ -1,6 +1,7 @@
 #include "heap/sanitizer.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 namespace arena {
@@ -29,7 +30,7 @@ void Sanitizer::check_reused(Span span, Stream stream, SiteId site) {
 }
 
 void Sanitizer::check_free(Span span, Stream stream, SiteId site) {
-  // One span gives one finding, so each former tenant is checked by itself.
+  // One span gives one finding, so each former block's part is checked by itself.
   u64 done = span.begin;
   for (Piece& piece : overlapping(span)) {
     const Span part{std::max(piece.span.begin, span.begin), std::min(piece.span.end, span.end)};
@@ -75,13 +76,9 @@ const BlockInfo* Sanitizer::last_tenant(u64 address) const {
 }
 
 std::vector<Stream> Sanitizer::streams() const {
-  std::vector<Stream> found;
-  for (const Check& check : checks_) {
-    if (std::find(found.begin(), found.end(), check.stream) == found.end()) {
-      found.push_back(check.stream);
-    }
-  }
-  return found;
+  std::set<Stream> found;
+  for (const Check& check : checks_) found.insert(check.stream);
+  return {found.begin(), found.end()};
 }
 
 void Sanitizer::harvest(u64 through) {

@@ -11,16 +11,16 @@
 #include <map>
 #include <vector>
 
+#include "devices/device.h"
 #include "heap/block_table.h"
 #include "heap/counters.h"
-#include "devices/device.h"
 
 namespace arena {
 
 constexpr u64 kMinBackGuard = 64;  // the front guard is one unit of the device's alignment
 
 struct Corruption {
-  bool overrun;     // a guard changed; otherwise reclaimed memory did
+  bool overrun;  // a guard changed; otherwise reclaimed memory did
   u64 address;
   BlockInfo block;  // id 0 if no block is known to have been there
   SiteId site;      // where it was noticed
@@ -36,7 +36,7 @@ class Sanitizer {
  public:
   Sanitizer(Device& device, CounterPage& counters) : device_(device), counters_(counters) {}
 
-  // Memory that is about to be reused. Its history ends here.
+  // Checks memory that is about to be reused, and forgets which blocks were there.
   void check_reused(Span span, Stream stream, SiteId site);
   void check_free(Span span, Stream stream, SiteId site);
   void check_guards(const BlockInfo& block, Span whole, Stream stream, SiteId site);

@@ -21,9 +21,8 @@ ScopeId Scopes::enter(ScopeId parent_id, std::string name, bool step, bool recla
   spare_scopes_.pop_back();
   if (!++scope_serial_) ++scope_serial_;
   const u32 depth = parent ? heap_.scopes[parent].label->depth + 1 : 0;
-  heap_.scopes[index] = {
-      scope_serial_, parent,  0,
-      step,          reclaim, std::make_shared<ScopeLabel>(ScopeLabel{std::move(name), depth})};
+  auto label = std::make_shared<ScopeLabel>(ScopeLabel{std::move(name), depth});
+  heap_.scopes[index] = {scope_serial_, parent, 0, step, reclaim, std::move(label)};
   heap_.blocks.open_list(list_of(index));
   if (parent) ++heap_.scopes[parent].children;
   if (reclaim) {
@@ -39,7 +38,7 @@ void Scopes::keep(ScopeId scope_id, BlockId id) {
   const u32 scope = require_scope(scope_id);
   const Slot slot = heap_.require_live(id);
   if (heap_.blocks[slot].list < kFirstScopeList) return;
-  // A block of a scope further in is lifted out of it now; any other is not this scope's to take.
+  // Only a block of this scope, or of one nested in it, is affected. It moves to this scope now.
   u32 owner = heap_.blocks[slot].list - kFirstScopeList;
   while (owner && owner != scope) owner = heap_.scopes[owner].parent;
   if (!owner) return;
@@ -83,7 +82,7 @@ void Scopes::reset(SiteId site, std::vector<BlockId>* dead) {
   if (!heap_.usable()) return;
   for (Slot slot = heap_.blocks.first(kLoose), next; slot; slot = next) {
     const Block& block = heap_.blocks[slot];
-    next = heap_.blocks.next(slot);
+    next = block.next;
     if (block.pins || heap_.pool.held(block.lane)) continue;
     if (dead) dead->push_back(heap_.blocks.id(slot));
     heap_.end(slot, Fate::kReset, site);

@@ -1,8 +1,8 @@
 // Scopes, steps and resets.
 //
-// Every block that a scope or a reset could take is in one list: its scope's, or kLoose. So
-// reclaiming costs what it reclaims, however many persistent blocks there are. Framework blocks
-// are in a scope's list only if it opted in; otherwise kNewborn holds them until the step ends.
+// Every block that a scope or a reset could reclaim is in one list: its scope's, or kLoose. So
+// reclaiming never visits persistent blocks. A framework's block is in a scope's list only if that
+// scope has reclaim=True; otherwise kNewborn holds it until the step ends.
 #pragma once
 
 #include "heap/state.h"

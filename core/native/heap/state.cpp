@@ -65,11 +65,8 @@ u64 HeapState::footprint(u64 size) const {
 }
 
 Slot HeapState::require_live(BlockId id) {
-  const Slot slot = blocks.find(id);
-  if (!slot || inert || blocks[slot].fate != Fate::kLive) {
-    throw UseAfterFreeError("the block has been reclaimed");
-  }
-  return slot;
+  if (const Slot slot = find_live(id)) return slot;
+  throw UseAfterFreeError("the block has been reclaimed");
 }
 
 u32 HeapState::find_scope(ScopeId id) const {
@@ -120,8 +117,8 @@ std::vector<Span> HeapState::held_spans() {
   if (!holders) return held;
   blocks.for_each([&](Slot slot) {
     const Block& block = blocks[slot];
-    const bool wanted = closed || block.fate != Fate::kLive;  // a live block holds its own place
-    if (wanted && (block.flags & kFramework || blocks.detail(slot).views)) {
+    // Until the heap closes, a live block's node already keeps its memory from being withdrawn.
+    if ((closed || block.fate != Fate::kLive) && blocks.has_holder(slot)) {
       held.push_back({block.address, block.address + block.size});
     }
   });

@@ -65,6 +65,10 @@ struct HeapState {
   u64 footprint(u64 size) const;  // a block's size with its padding and guards
 
   // The rest need the mutex.
+  Slot find_live(BlockId id) {
+    const Slot slot = blocks.find(id);
+    return !inert && blocks[slot].fate == Fate::kLive ? slot : kNone;
+  }
   Slot require_live(BlockId id);
   u32 find_scope(ScopeId id) const;
   ListId list_for(u16 flags, u32 scope) const;
@@ -77,7 +81,7 @@ struct HeapState {
     if (recording) events.push_back({kind, site, id, span.begin, span.size()});
   }
 
-  // Blocks are aligned, so the low bits of an address say nothing.
+  // Blocks are aligned, so the hash must not depend on an address's low bits alone.
   struct AddressHash {
     size_t operator()(u64 address) const { return (address * 0x9E3779B97F4A7C15ull) >> 32; }
   };

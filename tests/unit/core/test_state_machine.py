@@ -247,7 +247,7 @@ class Machine(RuleBasedStateMachine):
         for number in range(3):
             self.streams.run(pick(self.streams.handles, first + number))
         self.heap.collect()
-        self.engine.supply.drain()  # a framework's block is not poisoned while a stream is busy
+        self.engine.segments.drain()  # a framework's block is not poisoned while a stream is busy
         self.engine.device.synchronize(None)
         word, blocks = self.engine.policy.word, self.model.blocks
         for number, block in enumerate(blocks):
@@ -257,10 +257,7 @@ class Machine(RuleBasedStateMachine):
                 seen = self.read(block, "uint32")  # whatever it holds, it must not fault
                 reused = any(block.overlaps(later) for later in blocks[number + 1 :])
                 if word and not (reused or self.capture or block.capture in self.model.captures):
-                    # A framework's block that a scope took during a capture keeps its start, as
-                    # it was, until the framework frees it.
-                    kept = 512 // 4 if block.capture and block.owned else 0
-                    assert (seen[kept:] == word).all()
+                    assert (seen == word).all()
 
     @initialize(number=picks)
     def begin_in_mid_training(self, number):
