@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from operator import itemgetter
@@ -13,17 +13,12 @@ from operator import itemgetter
 from arena_client.tracing.format import COLUMNS
 
 _GZIP = b"\x1f\x8b"
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
+_MOST_BLANK_LINES = 1000  # before the header
 _LONGEST_LINE = 1 << 20
 _NO_HEADER = "expected the header op,id,bytes"
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # it begins with UTF-16's
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class CutShortError(ValueError):
@@ -50,9 +45,11 @@ class Table:
     def _read_lines(self, file: io.BufferedReader) -> Iterator[str]:
         try:
             binary = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP else file
-            encoding = _encoding(binary.peek(4)[:4])
+            start = binary.peek(4)[:4]
+            if start in _WORKBOOKS:
+                raise ValueError("this is a workbook or a zip archive; save the trace as CSV")
             # A trace is ASCII, so a stray byte is either in an ignored cell or refused later.
-            with io.TextIOWrapper(binary, encoding, errors="replace") as text:
+            with io.TextIOWrapper(binary, json.detect_encoding(start), errors="replace") as text:
                 while line := text.readline(_LONGEST_LINE):
                     if len(line) == _LONGEST_LINE:
                         raise ValueError("the line is too long to be a trace's")
@@ -79,6 +76,8 @@ class Table:
             titles += bool(line.strip())
             if titles > _MOST_TITLE_LINES:
                 break
+            if self._count - titles > _MOST_BLANK_LINES:
+                raise ValueError(f"{_NO_HEADER}, but found over {_MOST_BLANK_LINES:,} blank lines")
         raise ValueError(_NO_HEADER if titles else f"the file is empty; {_NO_HEADER}")
 
     def _check_header(self, found: list[str]) -> None:
@@ -117,14 +116,3 @@ def _header_cells(line: str, delimiter: str) -> list[str]:
     except csv.Error:
         return []
     return [cell.strip().lower() for cell in cells]
-
-
-def _encoding(start: bytes) -> str:
-    if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-        raise ValueError("this is a workbook or a zip archive; save the trace as CSV")
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    if start[1::2] == b"\0\0":
-        return "utf-16-le"
-    return "utf-16-be" if start[::2] == b"\0\0" else "utf-8-sig"

@@ -46,6 +46,10 @@ SPELLINGS = {
     **{name: PLAIN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")},
     "big-endian mark": ("\ufeff" + PLAIN).encode("utf-16-be"),
     "utf-32": PLAIN.encode("utf-32"),
+    "utf-32 with no mark": PLAIN.encode("utf-32-be"),
+    "a stray byte after a mark": b"\xef\xbb\xbfcaf\xe9\n" + PLAIN.encode(),
+    "a coloured title": "\x1b[1mMy run\x1b[0m\n" + PLAIN,
+    "blank lines first": "\n" * 1000 + PLAIN,
     "crlf": PLAIN.replace("\n", "\r\n"),
     "cr": PLAIN.replace("\n", "\r"),
     "doubled cr": PLAIN.replace("\n", "\r\r\n"),
@@ -135,6 +139,7 @@ def test_doubtful_numbers_are_refused(write, delimiter, cell, cause):
 
 BROKEN = [
     ("", 1, "empty"),
+    ("\n" * 1001 + PLAIN, 1, "over 1,000 blank lines"),
     (HEADER, 2, "no rows"),
     ("alloc,1,8\n" + PLAIN, 1, "header"),
     ("op,id\nalloc,1\n", 1, "no 'bytes' column"),
