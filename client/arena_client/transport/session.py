@@ -229,7 +229,7 @@ class Session:
                 os.close(fd)
 
     def give_back(self, segment_ids: Sequence[int]) -> None:
-        """Return unmapped segments. It never raises: after a failure, ``reconcile`` returns them."""
+        """Return unmapped segments. If that fails, ``reconcile`` returns them later."""
         if not segment_ids:
             return
         with contextlib.suppress(ArenaError), self._changing():
