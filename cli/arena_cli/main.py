@@ -12,6 +12,7 @@ _COMMANDS = {
     "run": "run an unmodified NumPy, CuPy or PyTorch program on the broker",
     "report": "turn a recorded trace into an HTML page",
     "replay": "time a trace through a real broker",
+    "export": "write a trace for PyTorch's memory viewer or Perfetto",
     "status": "show a broker's budget and clients",
     "top": "the same, live",
     "buffers": "list or remove named buffers",

@@ -11,7 +11,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import arena_client as ac
-from arena_cli.traces import FREED, Trace, read_trace
+from arena_cli.trace_files import add_trace_arguments, load_trace
+from arena_cli.traces import FREED, Trace
 from arena_client.arena import runtime_of
 from arena_core.sizes import format_size
 
@@ -127,8 +128,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         description="Replay a trace's allocations through a broker, and report time and memory.",
         allow_abbrev=False,
     )
+    add_trace_arguments(parser)
     add = parser.add_argument
-    add("trace", metavar="TRACE", help="a CSV of op,id,bytes, or a file from `run --record`")
     add("--json", action="store_true", help="print the figures as JSON")
     where = parser.add_mutually_exclusive_group().add_argument
     where("--socket", metavar="PATH", help="use this running broker, not a private one")
@@ -147,7 +148,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
-    trace = read_trace(options.trace)
+    trace = load_trace(options)
     # Neither the environment nor a broker's defaults may change what is being measured.
     terms = {"mode": options.mode, "quota": options.quota, "poison": options.poison, "debug": False}
     with (

@@ -81,7 +81,7 @@ class Analysis:
     def _classify(self) -> tuple[Column, list[tuple[Stack, str]]]:
         """Return each block's group, and each group's stack and label."""
         trace = self.trace
-        if not trace.origin:
+        if not trace.has_sites:
             ends = np.array([*trace.step_ends, trace.duration])
             step = np.searchsorted(ends, trace.born, side="right")
             kinds = np.where(step == 0, 0, np.where(trace.died >= ends[step], 1, 2))
@@ -128,7 +128,7 @@ class Analysis:
             if time < self.peak_time:
                 segments[address] = nbytes  # negative once it has gone
         spans = sorted((address, size) for address, size in segments.items() if size > 0)
-        if not spans or not self.peak_live:
+        if not (spans and trace.has_segments and self.peak_live):
             return None
         addresses, sizes = np.array(spans, np.int64).T
         starts, reserved = np.cumsum(sizes) - sizes, int(sizes.sum())

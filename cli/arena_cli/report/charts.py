@@ -58,7 +58,7 @@ def timeline(analysis: Analysis) -> str:
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
         axes.yaxis.set_major_formatter(f"{{x:g}} {format_size(unit).split()[1]}")
         axes.grid(axis="y", color=_RULE)
-        if trace.origin:
+        if trace.has_reserved:
             axes.fill_between(times, reserved / unit, step="post", color=FREE_COLOUR, linewidth=0)
             axes.step(times, reserved / unit, where="post", color=_INK, linewidth=1.4)
         if layers:

@@ -31,7 +31,7 @@ def render(trace: Trace, file_name: str) -> str:
         trace=trace,
         analysis=analysis,
         layout=layout,
-        steps=len(trace.step_ends if trace.origin else trace.step_ends[1:]),
+        steps=len(trace.step_ends if trace.origin or trace.source else trace.step_ends[1:]),
         findings=list(distinct.values())[:_MOST_FINDINGS],
         timeline=charts.timeline(analysis),
         arena_map=charts.arena_map(analysis, layout) if layout else "",

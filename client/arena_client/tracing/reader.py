@@ -1,11 +1,13 @@
-"""Reads a trace of either format, and checks that it could have happened."""
+"""Reads a trace of any format, and checks that it could have happened."""
 
 from __future__ import annotations
 
 import bisect
+import io
 import json
 import os
 from array import array
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,30 +21,49 @@ from arena_client.tracing.format import (
     Stack,
     Trace,
     TraceError,
+    add_size,
 )
+from arena_client.tracing.interop import profiler, rmm, snapshot
 from arena_client.tracing.numbers import Numbers
-from arena_client.tracing.table import CutShortError, Table
-from arena_core._native import MAX_BLOCK_BYTES
-from arena_core.sizes import format_size
+from arena_client.tracing.table import Table
+from arena_client.tracing.unpacking import CutShortError, read_whole, unpacked
 
 _T = TypeVar("_T")
 _LIVE = -1
-_MOST_BYTES = 1 << 62  # so that any sum of sizes fits in 64 bits
 
 
-def read_trace(path: str | os.PathLike[str]) -> Trace:
-    """Read a plain or a recorded trace.
+def read_trace(path: str | os.PathLike[str], *, device: str | None = None) -> Trace:
+    """Read a plain or recorded trace, a PyTorch snapshot or profile, or an RMM log.
+
+    Args:
+        device: Which device of a snapshot or a profile; by default the one with the highest peak.
 
     Raises:
-        TraceError: It is broken, or its version is newer than this program.
+        TraceError: It is broken, past a limit, or its version is newer than this program.
     """
     with open(path, "rb") as file:
-        table = Table(file)
+        content = unpacked(file)
+        table, is_table = Table(content), True
         try:
-            table.read_header()
+            if read := _document_reader(content):
+                is_table = False
+                return read(read_whole(content), device)
+            header = table.read_header(rmm.HEADER)
+            if device is not None:
+                raise ValueError("a device can be chosen only in a snapshot or a profile")
+            if header is rmm.HEADER:
+                return rmm.read(table)
             return _Builder(Numbers(table.delimiter)).build(table)
         except ValueError as error:
-            raise TraceError(os.fspath(path), table.line, str(error)) from None
+            raise TraceError(os.fspath(path), table.line if is_table else 0, str(error)) from None
+
+
+def _document_reader(content: io.BufferedReader) -> Callable[[bytes, str | None], Trace] | None:
+    start = content.peek()
+    if snapshot.SIGNATURE.match(start):
+        return snapshot.read
+    text = start.decode(json.detect_encoding(start), "replace")
+    return profiler.read if profiler.SIGNATURE.match(text) else None
 
 
 class _Builder:
@@ -138,11 +159,7 @@ class _Builder:
 
     def _size(self, text: str) -> int:
         size = self._number(text, "bytes")
-        self._total_bytes += size
-        if size > MAX_BLOCK_BYTES:
-            raise ValueError(f"{size} bytes is over the limit of {format_size(MAX_BLOCK_BYTES)}")
-        if self._total_bytes > _MOST_BYTES:
-            raise ValueError(f"the sizes so far add up to over {_MOST_BYTES} bytes")
+        self._total_bytes = add_size(self._total_bytes, size)
         return size
 
     def _alloc(self, name: str, nbytes: str, address: str, site: str) -> None:

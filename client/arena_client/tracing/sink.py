@@ -9,6 +9,7 @@ import os
 import stat
 
 from arena_client.tracing.table import Table
+from arena_client.tracing.unpacking import unpacked
 
 
 class Sink:
@@ -42,7 +43,7 @@ class Sink:
         if status.st_size:
             with open(self.path, "rb") as earlier:
                 try:
-                    Table(earlier).read_header()
+                    Table(unpacked(earlier)).read_header()
                 except ValueError:
                     raise ValueError(
                         f"{self.path} exists and is not a trace; remove it, or choose another name"
