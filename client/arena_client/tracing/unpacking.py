@@ -6,7 +6,6 @@ import gzip
 import io
 import os
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 from arena_core.sizes import format_size
@@ -14,6 +13,7 @@ from arena_core.sizes import format_size
 MOST_WHOLE_BYTES = 1 << 30  # of a snapshot or a profile, which is parsed in memory
 
 _GZIP = b"\x1f\x8b"
+_PIECE = 1024
 _MOST_EXPANSION = 500  # gzip can reach about 1,000
 _FREE_EXPANSION = 1 << 20  # bytes that any file may unpack to
 _FREE_CONTAINERS = 100_000
@@ -50,33 +50,44 @@ def check_containers(count: int, nbytes: int) -> None:
 class _Counted(io.RawIOBase):
     """Counts the bytes that gzip takes, since a pipe cannot tell its position."""
 
-    def __init__(self, read: Callable[[int], bytes]) -> None:
-        self._read = read
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file = file
         self.count = 0
+
+    def read(self, size: int = _PIECE) -> bytes:
+        data = self._file.read(min(size, _PIECE))
+        self.count += len(data)
+        return data
+
+
+class _Gunzipped(io.RawIOBase):
+    """Unpacks one small piece at a time, and wholly, so that a bomb shows before it is parsed."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._packed = _Counted(file)
+        self._gzip = gzip.GzipFile(fileobj=self._packed, mode="rb")
+        self._piece = io.BytesIO()
+        self._count = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._read(min(len(buffer), 8192))  # reading ahead would hide the expansion
-        buffer[: len(data)] = data
-        self.count += len(data)
-        return len(data)
-
-
-class _Gunzipped(_Counted):
-    def __init__(self, file: io.BufferedReader) -> None:
-        self._packed = _Counted(file.read)
-        super().__init__(gzip.GzipFile(fileobj=self._packed, mode="rb").read1)
-
-    def readinto(self, buffer: Any) -> int:
-        if self.count > _FREE_EXPANSION + _MOST_EXPANSION * self._packed.count:
+        if count := self._piece.readinto(buffer):
+            return count
+        data = self._unpack()
+        self._count += len(data)
+        if self._count > _FREE_EXPANSION + _MOST_EXPANSION * self._packed.count:
             raise ValueError(
                 f"the file unpacks to over {_MOST_EXPANSION} times its size; "
                 "if you trust it, gunzip it first"
             )
+        self._piece = io.BytesIO(data)
+        return self._piece.readinto(buffer)
+
+    def _unpack(self) -> bytes:
         try:
-            return super().readinto(buffer)
+            return self._gzip.read1(_PIECE * 1024)
         except EOFError:
             raise CutShortError from None
         except (gzip.BadGzipFile, zlib.error) as error:
