@@ -1,0 +1,31 @@
+"""The checkpoint stores the buffer too."""
+
+import torch
+from torch import nn
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+torch.manual_seed(0)
+
+
+class TimeEmbedding(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        frequencies = 1000 ** -torch.linspace(0, 1, width)
+        self.register_buffer("frequencies", frequencies)
+        self.project = nn.Linear(width, width)
+
+    def forward(self, times):
+        angles = torch.outer(times, self.frequencies)
+        return self.project(angles.sin())
+
+
+checkpoint = TimeEmbedding(32).state_dict()
+
+with torch.device("meta"):
+    model = TimeEmbedding(32)
+model.to_empty(device=device)
+model.load_state_dict(checkpoint)
+
+with torch.no_grad():
+    embedded = model(torch.arange(10.0, device=device))
+print(f"norm: {embedded.norm().item():.4f}")
