@@ -38,7 +38,7 @@ std::vector<Corruption> Checks::harvest(u64 through) {
 
 std::vector<Leak> Checks::leaks() {
   const HeapLock lock(heap_);
-  return heap_.sanitizer ? heap_.sanitizer->leaks(heap_.counters->step) : std::vector<Leak>{};
+  return heap_.trends.leaks(heap_.counters->step);
 }
 
 }  // namespace arena

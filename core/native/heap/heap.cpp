@@ -71,7 +71,7 @@ void Heap::note_birth(Slot slot, SiteId site) {
   heap_.trace(TraceEvent::kAlloc, heap_.blocks.id(slot),
               {block.address, block.address + block.size}, site);
   if (!heap_.sanitizer || !block.node) return;
-  heap_.sanitizer->count(site, static_cast<std::int64_t>(align_up(block.size)));
+  heap_.trends.count(site, static_cast<std::int64_t>(align_up(block.size)));
   if (heap_.pool.held(block.lane) || heap_.pool.frozen(block.stream)) {
     heap_.sanitizer->forget(heap_.pool.span(block.node));
   } else {

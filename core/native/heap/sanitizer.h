@@ -1,4 +1,4 @@
-// Debug mode's checks: stale writes, overruns and leaks.
+// Debug mode's checks: stale writes and overruns.
 //
 // Guards are not written. Free memory holds poison, so a block's guards are simply the poison
 // left on both sides of it, verified once when it is placed and again when it is reclaimed.
@@ -26,12 +26,6 @@ struct Corruption {
   SiteId site;      // where it was noticed
 };
 
-struct Leak {
-  SiteId site;
-  u64 bytes, steps;
-  double bytes_per_step;
-};
-
 class Sanitizer {
  public:
   Sanitizer(Device& device, CounterPage& counters) : device_(device), counters_(counters) {}
@@ -53,10 +47,6 @@ class Sanitizer {
   bool has_findings() const { return !findings_.empty(); }
   std::vector<Corruption> take_findings();
 
-  void count(SiteId site, std::int64_t bytes);
-  void end_step(u64 step);
-  std::vector<Leak> leaks(u64 step) const;
-
  private:
   // The part of a dead block's memory that nothing has been placed on since.
   struct Piece {
@@ -71,12 +61,6 @@ class Sanitizer {
     std::vector<Piece> suspects;
   };
 
-  // A site's live bytes at step ends. A rise is a new peak.
-  struct Trend {
-    u64 bytes = 0, sampled = 0, peak = 0, deepest_dip = 0;
-    u64 rises = 0, first_step = 0, first_bytes = 0, last_step = 0;
-  };
-
   void queue(Span span, Check check);
   std::vector<Piece> overlapping(Span span) const;
   std::vector<Piece> cut_history(Span span);
@@ -87,7 +71,6 @@ class Sanitizer {
   std::deque<Check> checks_;
   u64 harvested_ = 0;
   std::vector<Corruption> findings_;
-  std::vector<Trend> trends_;  // by site
 };
 
 }  // namespace arena
