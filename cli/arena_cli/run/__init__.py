@@ -10,8 +10,10 @@ from pathlib import Path
 
 from arena_cli.run import program, summary
 from arena_cli.run.arenas import HOST, Arenas
+from arena_cli.run.features import FEATURES
 from arena_cli.run.frameworks import Frameworks
 from arena_core.parsing import parse_device
+from arena_core.policy import debug_from_environment
 
 FOUND_A_BUG = 3
 
@@ -41,6 +43,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--record", metavar="FILE", type=_output, help="write a trace for `report` or `replay`")
     add("--quota", metavar="SIZE", help="the most that each arena may hold, such as 8GiB")
     add("--name", help="what the broker calls the arenas (default: the program's name)")
+    for feature in FEATURES:
+        feature.add_options(parser)
     where = parser.add_mutually_exclusive_group().add_argument
     where("--device", metavar="N|host", type=_device, help="serve this device and no other")
     where("--socket", metavar="PATH", help="use this broker and no other (ARENA_BROKER_SOCKET)")
@@ -79,32 +83,44 @@ def main(arguments: Sequence[str]) -> int:
         if options.findings == options.record:
             parser.error("--findings and --record need a file each")
 
+    if (
+        options.findings
+        or any(feature.implies_debug(options) for feature in FEATURES)
+        or (options.debug is None and debug_from_environment(os.environ))
+    ):
+        options.debug = True
+
     # These are the defaults of any arena that the program opens itself.
-    if options.debug or options.findings:
+    if options.debug:
         os.environ["ARENA_BROKER_DEBUG"] = "1"
     if options.poison:
         os.environ["ARENA_BROKER_POISON"] = "1" if options.poison is True else options.poison
 
     pid = os.getpid()
+    features = [feature(options) for feature in FEATURES]
     arenas = Arenas(
         os.environ,
+        features,
         socket=options.socket,
         device=options.device,
         record=options.record,
         name=options.name or program.name_of(command[0], options.is_module),
         quota=options.quota,
         poison=options.poison,
-        debug=True if options.findings else options.debug,
+        debug=options.debug,
     )
-    frameworks = Frameworks(arenas, os.environ, host_chosen=options.device == HOST)
+    frameworks = Frameworks(arenas, features, os.environ, host_chosen=options.device == HOST)
     frameworks.hook_on_import()
     status = program.run(command, options.is_module)
     if os.getpid() != pid:  # a child of a bare fork() has run off the end of the program
         return status
 
+    for feature in features:
+        feature.concluded()
     outcomes = arenas.conclude()
     findings = [finding for outcome in outcomes for finding in outcome.findings]
-    program.print_last(summary.describe(outcomes, frameworks.notes()))
+    notes = [*frameworks.notes(), *(note for feature in features for note in feature.notes())]
+    program.print_last(summary.describe(outcomes, notes))
     if options.findings:
         summary.write_findings(options.findings, findings)
     failed = any(outcome.errors for outcome in outcomes)

@@ -9,12 +9,13 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import arena_client as ac
+from arena_cli.run.feature import Feature
 from arena_client import connecting
 from arena_client.arena import runtime_of
 from arena_client.frameworks.torch import cpu
@@ -52,15 +53,20 @@ class Arenas:
     def __init__(
         self,
         environ: Mapping[str, str],
+        features: Sequence[Feature],
         *,
         socket: str | None,
         device: str | None,
         record: Path | None,
         **options: Any,
     ) -> None:
+        options["quarantine"] = None
+        for feature in features:
+            options.update(feature.arena_options())
         # Bad options are refused before the program starts.
-        connecting.open_request(mode="lease", quarantine=None, environ=environ, **options)
+        connecting.open_request(mode="lease", environ=environ, **options)
         self._environ = environ
+        self._features = features
         self._options = options
         self._record = record
         self._opened: dict[str, Outcome] = {}
@@ -89,11 +95,15 @@ class Arenas:
             if arena.debug or outcome.recorder:
                 runtime_of(arena).log.quiet = True
                 self._programs_own.append(outcome)
+            for feature in self._features:
+                feature.own_arena_opened(runtime_of(arena))
 
     def _start_afresh(self) -> None:
         self._opened, self._programs_own, self._record = {}, [], None
         self._lock = threading.RLock()
         self.forked = True
+        for feature in self._features:
+            feature.forked()
 
     def require_served(self, *, on_gpu: bool) -> None:
         if self._only and on_gpu == (self._only == HOST):
@@ -134,6 +144,8 @@ class Arenas:
         runtime_of(arena).log.quiet = True  # the summary lists its findings
         self._start_recording(outcome, arena.device)
         self._opened[arena.device] = outcome
+        for feature in self._features:
+            feature.arena_opened(self.runtime(arena.device))
         return arena
 
     def _start_recording(self, outcome: Outcome, label: str) -> None:

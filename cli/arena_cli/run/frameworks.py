@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import wrapt
 
 import arena_client as ac
 from arena_cli.run.arenas import HOST, Arenas
+from arena_cli.run.feature import Feature
 from arena_cli.run.gpus import torch_has_gpu
 from arena_client import frameworks
 from arena_client.frameworks.torch import cpu, cuda
@@ -21,8 +22,16 @@ _log = logging.getLogger("arena")
 
 
 class Frameworks:
-    def __init__(self, arenas: Arenas, environ: Mapping[str, str], *, host_chosen: bool) -> None:
+    def __init__(
+        self,
+        arenas: Arenas,
+        features: Sequence[Feature],
+        environ: Mapping[str, str],
+        *,
+        host_chosen: bool,
+    ) -> None:
         self._arenas = arenas
+        self._features = features
         self._environ = environ
         self._host_chosen = host_chosen
         self._notes: dict[str, str] = {}
@@ -65,9 +74,11 @@ class Frameworks:
         register_optimizer_step_post_hook(untraced(lambda *_: self._end_step()))
         if self._host_chosen or not torch_has_gpu(torch, self._environ):
             self._hook_torch_on_host()
-            return
-        with self._noting_failure("PyTorch"):
-            self._hook_torch_on_gpus(self._finder("PyTorch"))
+        else:
+            with self._noting_failure("PyTorch"):
+                self._hook_torch_on_gpus(self._finder("PyTorch"))
+        for feature in self._features:
+            feature.torch_imported(torch)
 
     def _hook_torch_on_gpus(self, find: Callable[[int], LeaseRuntime]) -> None:
         self._arenas.require_served(on_gpu=True)
@@ -110,3 +121,5 @@ class Frameworks:
             runtime.heap.scopes.advance_step()
         for runtime in runtimes:
             runtime.after_reclaim()
+        for feature in self._features:
+            feature.step_ended()

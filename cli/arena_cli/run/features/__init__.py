@@ -1,0 +1,7 @@
+"""The optional parts of ``run``, one in each module. They are called in the order given here."""
+
+from __future__ import annotations
+
+from arena_cli.run.feature import Feature
+
+FEATURES: tuple[type[Feature], ...] = ()
