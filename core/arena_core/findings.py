@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-KINDS = ("use-after-free", "stale-write", "overrun", "leak")
+KINDS = ("use-after-free", "stale-write", "overrun", "leak", "uninitialised-read")
 DEBUG_HINT = "for the lines involved, use debug=True or `arena-broker run --debug`"
+
+_FIGURE = re.compile(r"0x[0-9a-f]+|-?\d[\d,.]*( ?([KMGT]iB|bytes?|B)\b)?")
 
 
 class Frame(NamedTuple):
@@ -51,7 +53,7 @@ class Finding:
     """One bug. Places are known in debug mode only.
 
     Attributes:
-        kind: use-after-free, stale-write, overrun or leak.
+        kind: use-after-free, uninitialised-read, stale-write, overrun or leak.
         summary: One sentence on what happened.
         nbytes: The block's size, or all that a leaking site holds.
         offset: Of the first changed byte, from the block's start.
@@ -60,6 +62,7 @@ class Finding:
         reclaimed: Where it was reclaimed.
         used: The bad use; for a raw write, which nothing can intercept, where it was noticed.
         bytes_per_step: How fast a leak grows.
+        count: How many times the bug was met. The other fields describe the first time.
     """
 
     kind: str
@@ -71,11 +74,12 @@ class Finding:
     reclaimed: Place = ()
     used: Place = ()
     bytes_per_step: float | None = None
+    count: int = 1
 
     @property
     def signature(self) -> tuple[object, ...]:
-        """Equal for the same bug met again in a later step."""
-        what = "" if self.kind == "leak" else re.sub(r"step \d+", "step", self.summary)
+        """Equal for the same bug met again, whatever the step, the sizes and the addresses."""
+        what = "" if self.kind == "leak" else _FIGURE.sub("", self.summary)
         return self.kind, what, self.allocated, self.reclaimed, self.used
 
     def as_dict(self) -> dict[str, object]:
@@ -91,7 +95,10 @@ class Finding:
         if self.used and self.used == self.reclaimed and not stale_use:
             lines.append("  noticed there too")
         else:
-            lines += format_place("used" if stale_use else "noticed", self.used)
+            label = {"use-after-free": "used", "uninitialised-read": "read"}.get(self.kind)
+            lines += format_place(label or "noticed", self.used)
         if stale_use and not lines:
             lines.append(f"  {DEBUG_HINT}")
+        if self.count > 1:
+            lines.append(f"  seen {self.count:,} times")
         return "\n".join([f"{self.kind}: {self.summary}", *lines])

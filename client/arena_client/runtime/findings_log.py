@@ -7,6 +7,9 @@ import logging
 import os
 import site
 import sysconfig
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
 
 from arena_core._native import Sites
 from arena_core.engine import holder_by_lifetime
@@ -35,12 +38,32 @@ def _new_sites() -> Sites:
 
 
 class FindingsLog:
+    """One arena's findings. ``note`` is the only way in.
+
+    Attributes:
+        listeners: Each is called at once with every new finding, on the thread that found it.
+            A finding's count and a leak's figures may change later; ``found`` has the latest.
+        suppressed: How many distinct findings were suppressed.
+    """
+
     def __init__(self) -> None:
         self.sites = _new_sites()
-        self.found: list[Finding] = []  # in debug mode: the first thousand, without repeats
-        self._signatures: set[object] = set()
+        self.listeners: list[Callable[[Finding], None]] = []
+        self.suppressed = 0
+        self._found: dict[object, Finding] = {}  # by signature
+        self._mentions: dict[object, Finding] = {}
         self._unraised: list[Finding] = []
         self.quiet = False  # set by a caller that prints the findings itself
+
+    @property
+    def found(self) -> list[Finding]:
+        """The first thousand findings, without repeats."""
+        return list(self._found.values())
+
+    @property
+    def mentions(self) -> list[Finding]:
+        """Remarks that are shown and do not fail a run."""
+        return list(self._mentions.values())
 
     def show(self, findings: list[Finding]) -> None:
         for finding in () if self.quiet else {each.signature: each for each in findings}.values():
@@ -67,6 +90,24 @@ class FindingsLog:
         summary = f"{use}, which was reclaimed by {block.cause}"
         return self._about("use-after-free", summary, block, site_number)
 
+    def bad_read(
+        self,
+        kind: Literal["uninitialised-read", "use-after-free"],
+        block: BlockInfo,
+        site_number: int,
+        *,
+        reader: str = "",
+        offset: int | None = None,
+    ) -> Finding:
+        """Describe a read of ``block`` at a site. ``reader`` names an operator, if one is known."""
+        which = f"a block of {block.size} bytes was read" + (f" by {reader}" if reader else "")
+        if kind == "uninitialised-read":
+            summary = f"{which} before it was written"
+            block = block._replace(died_site=0)
+        else:
+            summary = f"{which} after it was reclaimed by {block.cause}"
+        return self._about(kind, summary, block, site_number, offset)
+
     def corruption(self, found: Corruption) -> Finding:
         block = found.block
         if not block:
@@ -92,10 +133,21 @@ class FindingsLog:
         place, rate = self.place(found.site), found.bytes_per_step
         return Finding("leak", summary, found.nbytes, allocated=place, bytes_per_step=rate)
 
-    def note(self, finding: Finding) -> None:
-        if len(self.found) < _MOST_FINDINGS and finding.signature not in self._signatures:
-            self._signatures.add(finding.signature)
-            self.found.append(finding)
+    def note(self, finding: Finding) -> bool:
+        """Record a finding unless it is suppressed, and return whether it is new.
+
+        A repeat raises the first one's count. A repeat of a leak replaces its figures.
+        """
+        self._mentions.pop(finding.signature, None)
+        if not _merge(self._found, finding):
+            return False
+        for listener in self.listeners:
+            listener(finding)
+        return True
+
+    def mention(self, finding: Finding) -> bool:
+        """Record a remark as ``note`` records a finding, without calling the listeners."""
+        return finding.signature not in self._found and _merge(self._mentions, finding)
 
     def add(self, corruptions: list[Corruption]) -> None:
         """Keep corruptions for the next ``raise_unraised``."""
@@ -115,3 +167,13 @@ class FindingsLog:
         if len(findings) > len(lines):
             lines.append(f"and {len(findings) - len(lines)} more")
         raise CorruptionError("\n".join(lines), findings)
+
+
+def _merge(known: dict[object, Finding], finding: Finding) -> bool:
+    """Add a finding or fold it into its first occurrence, and return whether it was added."""
+    signature = finding.signature
+    if first := known.get(signature):
+        count = first.count + finding.count
+        known[signature] = finding if finding.kind == "leak" else replace(first, count=count)
+        return False
+    return len(known) < _MOST_FINDINGS and known.setdefault(signature, finding) is finding
