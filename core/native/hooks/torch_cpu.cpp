@@ -146,7 +146,10 @@ bool may_wait_for_gil() { return is_python_thread() && !holds_generator_lock(); 
 // 0 if PyTorch's own allocator is to serve this one. Throws Refusal.
 u64 place(Entry& entry, u64 size) {
   if (may_wait_for_gil()) return entry.hook->alloc_on_host(size);
-  return entry.hook->alloc_on_host(size, [&] { return grow_on_another_thread(entry, size); });
+  // Growth needs the GIL on whichever thread it runs, so the generator's owner does not wait for
+  // it.
+  return entry.hook->alloc_on_host(
+      size, [&] { return !holds_generator_lock() && grow_on_another_thread(entry, size); });
 }
 
 // oneDNN frees through this whatever it was given, so any address may come here.
