@@ -68,6 +68,12 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture
+def alignment(backend):
+    """Every block's alignment. On CUDA it is PyTorch's."""
+    return 256 if backend == "host" else 512
+
+
 @pytest.fixture(params=("lease", "rpc"))
 def mode(request):
     return request.param

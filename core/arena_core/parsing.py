@@ -21,4 +21,4 @@ def parse_device(device: int | str) -> str:
     """Return ``auto``, ``host``, or a GPU's number or UUID. A ``cuda:`` prefix is dropped."""
     if match := _DEVICE.fullmatch(str(device)):
         return match[1]
-    raise ValueError(f"{device!r} is not auto, host, or a GPU's number or UUID")
+    raise ValueError(f"a device is 'host', or a GPU's number or UUID, not {device!r}")

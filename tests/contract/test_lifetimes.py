@@ -142,16 +142,16 @@ def test_persistent_blocks_outlast_scopes_and_resets_but_not_free(arena):
     assert (stats.live_bytes, stats.stale_frees) == (0, 0)
 
 
-def test_survivors_strand_no_space_beneath_them(open_arena):
+def test_survivors_strand_no_space_beneath_them(open_arena, alignment):
     arena = open_arena(quota="2MiB")
-    hole = arena.alloc(MIB - 256)
+    hole = arena.alloc(MIB - alignment)
     weights = arena.alloc(256)
     arena.mark_step_boundary()
     hole.free()
     under, pinned = arena.alloc(MIB), arena.alloc(256)
     pinned.pin()
     arena.reset()
-    both = [arena.alloc(MIB - 512), arena.alloc(MIB - 512)]
+    both = [arena.alloc(MIB - 2 * alignment) for _ in range(2)]
     assert [each.alive for each in (weights, pinned, under, *both)] == [1, 1, 0, 1, 1]
 
 

@@ -16,5 +16,5 @@ def test_devices():
     given = (1, "cuda:2", "host", "auto", "GPU-a05ad100")
     assert [parse_device(each) for each in given] == ["1", "2", "host", "auto", "GPU-a05ad100"]
     for bad in (-1, "", "cuda", "gpu0", "\N{ARABIC-INDIC DIGIT ONE}"):
-        with pytest.raises(ValueError, match="is not auto, host, or a GPU's number or UUID"):
+        with pytest.raises(ValueError, match="a device is 'host', or a GPU's number or UUID"):
             parse_device(bad)

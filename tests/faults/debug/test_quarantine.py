@@ -6,7 +6,11 @@ from tests.faults.debug.support import peek, raw_view
 from tests.support.brokers import Broker
 
 BLOCK = 64 * KIB
-FOOTPRINT = BLOCK + 512  # with its guards
+
+
+@pytest.fixture
+def footprint(alignment):
+    return BLOCK + 2 * alignment  # with its guards
 
 
 def reused(arena, addresses):
@@ -27,20 +31,20 @@ def test_a_cached_view_reads_poison_where_plain_poison_shows_the_new_owner(open_
         assert np.isnan(seen).all() if debug else (seen == newer.read()).all()
 
 
-def test_the_oldest_leave_first_and_the_budget_holds(open_arena):
-    arena = open_arena(debug=True, quarantine=3 * FOOTPRINT)
+def test_the_oldest_leave_first_and_the_budget_holds(open_arena, footprint):
+    arena = open_arena(debug=True, quarantine=3 * footprint)
     blocks = [arena.alloc(BLOCK) for _ in range(5)]
     addresses = [each.ptr for each in blocks]
     for freed, position in enumerate((4, 0, 3, 1, 2), 1):
         arena.stream.synchronize()
         blocks[position].free()
-        assert arena.stats().quarantined_bytes == min(freed, 3) * FOOTPRINT
+        assert arena.stats().quarantined_bytes == min(freed, 3) * footprint
     assert reused(arena, addresses) == [0, 4]
 
 
 @pytest.mark.parametrize("still_viewed", [True, False])
-def test_a_block_with_a_live_view_leaves_last(open_arena, still_viewed):
-    arena = open_arena(debug=True, quarantine=2 * FOOTPRINT)
+def test_a_block_with_a_live_view_leaves_last(open_arena, footprint, still_viewed):
+    arena = open_arena(debug=True, quarantine=2 * footprint)
     blocks = [arena.alloc(BLOCK) for _ in range(5)]
     addresses = [each.ptr for each in blocks]
     views = [raw_view(arena, blocks[0])]
@@ -52,12 +56,12 @@ def test_a_block_with_a_live_view_leaves_last(open_arena, still_viewed):
     assert reused(arena, addresses) == ([1, 2, 3] if still_viewed else [0, 1, 2])
 
 
-def test_a_block_over_the_budget_does_not_flush_the_others(open_arena):
-    arena = open_arena(debug=True, quarantine=2 * FOOTPRINT)
+def test_a_block_over_the_budget_does_not_flush_the_others(open_arena, footprint):
+    arena = open_arena(debug=True, quarantine=2 * footprint)
     for size in (BLOCK, 4 * BLOCK):
         arena.alloc(size)
         arena.reset()
-    assert arena.stats().quarantined_bytes == FOOTPRINT
+    assert arena.stats().quarantined_bytes == footprint
 
 
 def test_quarantine_is_given_up_before_the_quota_refuses(open_arena):

@@ -71,7 +71,7 @@ def test_an_arena_is_let_go_with_its_last_tensor(shared_broker):
     arena = shared_broker("host").connect()
     with arena.use("torch"):
         tensor = torch.ones(10)
-    reference, arena = weakref.ref(arena), None
+    reference, arena = weakref.ref(arena._runtime), None
     gc.collect()
     assert reference() and tensor.sum() == 10
     del tensor

@@ -85,7 +85,7 @@ def capacity(*flags, kind, free, total, inherited=0):
     device = SimpleNamespace(
         memory=lambda: (free * GIB, total * GIB),
         granularity=2 * MIB,
-        ordinal=None if kind == "host" else 0,
+        needs_context=kind != "host",
         uses_host_memory=kind != "gpu",
     )
     return choose_capacity(config.parse(flags, {}), device, inherited * GIB) / GIB
