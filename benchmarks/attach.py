@@ -1,6 +1,7 @@
-"""Attaching 1 GiB of weights, beside loading them from a file in the page cache."""
+"""Attaching weights beside loading them from a cached file, and publishing beside a copy."""
 
 import contextlib
+import mmap
 import multiprocessing
 import tempfile
 import time
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import arena_client as ac
-from benchmarks.harness import Row, Trial, at_least, at_most, compare, interleave, show
+from benchmarks.harness import Row, Trial, at_least, at_most, compare, interleave, show, timed
 
 GIB = 1 << 30
 ARRAYS = 128
@@ -86,6 +87,29 @@ def shared_bytes(pid: int) -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith("Pss_Shmem:")) * 1024
 
 
+def publishing() -> list[Row]:
+    """Each publish replaces a version, so each copy frees its memory too."""
+    weights = {f"layer{n}": np.full(1 << 20, n, "float32") for n in range(12)}
+    joined = np.concatenate(list(weights.values()))
+
+    def copy_into_fresh_memory() -> None:
+        with mmap.mmap(-1, joined.nbytes, mmap.MAP_PRIVATE) as memory:
+            memory.write(joined.data)
+
+    with ac.spawn("host", GIB, timeout=60) as arena:
+        ways = {
+            "publish": lambda: arena.publish("weights", weights),
+            "fresh": copy_into_fresh_memory,
+            "numpy": joined.copy,
+        }
+        times = interleave({name: timed(way, 5) for name, way in ways.items()})
+    work, ours = "Publishing 48 MiB, over and over", times["publish"]
+    return [
+        compare(work, "a copy into fresh memory", ours, times["fresh"], at_most(1.25)),
+        compare(work, "NumPy's copy, which asks for huge pages", ours, times["numpy"]),
+    ]
+
+
 def run() -> list[Row]:
     with ac.spawn("host", GIB, timeout=60) as arena, tempfile.TemporaryDirectory() as folder:
         weights = {f"layer{n}": np.full(SHAPE, n, "float32") for n in range(ARRAYS)}
@@ -118,6 +142,7 @@ def run() -> list[Row]:
             at_most(1.01),
             detail=f"{used / (1 << 20):,.0f} MiB by the kernel's count",
         ),
+        *publishing(),
     ]
 
 

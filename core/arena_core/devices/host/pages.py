@@ -15,6 +15,7 @@ _POPULATE_BYTES = 8 << 20
 
 # From the kernel's headers. They are the same on x86-64 and arm64.
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MADV_COLLAPSE = 25
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
@@ -40,6 +41,8 @@ def create(name: str, size: int, *, draft: bool = False) -> int:
     """Return a memfd whose pages are committed and whose size is sealed."""
     fd = linux.memfd_create(name)
     try:
+        if draft and size >= HUGE_PAGE:
+            _prefer_huge_pages(fd, size)
         os.posix_fallocate(fd, 0, size)
         # Without the last seal, a client could add one that stops its pages being taken back.
         final = 0 if draft else linux.SEAL_SEAL
@@ -48,6 +51,23 @@ def create(name: str, size: int, *, draft: bool = False) -> int:
         os.close(fd)
         raise
     return fd
+
+
+def _prefer_huge_pages(fd: int, size: int) -> None:
+    """Back an empty memfd with huge pages, which are far cheaper to make, map and free.
+
+    Most systems give shared memory none unless asked in this way, which needs Linux 6.1 and one
+    page present in each huge page's range. Ranges that get none are left to ordinary pages.
+    """
+    os.ftruncate(fd, size)
+    for at in range(0, size, HUGE_PAGE):
+        os.posix_fallocate(fd, at, 1)
+    address = reserve(size)
+    try:
+        map_shared(address, size, fd, writable=False)
+        _libc.madvise(address, size, _MADV_COLLAPSE)
+    finally:
+        unreserve(address, size)
 
 
 def freeze(fd: int) -> None:
