@@ -132,6 +132,11 @@ void release(Handle handle) {
   handles.erase(handle);
 }
 
+void retain(Handle* handle, u64 address) {
+  Handle& result = out(handle);
+  result = add_handle(mapping_at(address, {Kind::kMapped}).backing);
+}
+
 int duplicate(int fd) {
   const int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
   if (copy < 0) fail(kOperatingSystem);
@@ -243,6 +248,7 @@ void define_sharing() {
   define<granularity>("cuMemGetAllocationGranularity", kInit, "vmm");
   define<create>("cuMemCreate", kHealthy | kUnsafe, "vmm");
   define<release>("cuMemRelease", kHealthy | kUnsafe, "vmm");
+  define<retain>("cuMemRetainAllocationHandle", kHealthy, "vmm");
   define<export_fd>("cuMemExportToShareableHandle", kHealthy, "vmm");
   define<import_fd>("cuMemImportFromShareableHandle", kHealthy | kUnsafe, "vmm");
   // PyTorch's expandable segments reserve addresses in a capture of any mode.

@@ -131,6 +131,11 @@ class Device(ABC):
     def unmap(self, address: int, size: int) -> None:
         """Undo ``map``. No stream may be using the memory."""
 
+    def remap(self, address: int, segment: Segment) -> None:
+        """Put a segment, read-only, in the place of one of the same size. No stream may be using
+        the memory. If this raises, the old segment is still mapped."""
+        self.map(address, segment, writable=False)
+
     def open_ipc(self, segment: Segment) -> int:
         raise ArenaError(f"{self.name} has no IPC handles")
 

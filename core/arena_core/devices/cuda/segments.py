@@ -122,13 +122,28 @@ class CudaSegments(Device):
         with self.context.bound() as driver:
             handle = driver("cuMemImportFromShareableHandle", int(segment.fd), self._posix)
             try:
-                driver("cuMemMap", address, segment.size, 0, handle, 0)
+                self._map_handle(address, segment.size, handle, writable)
             finally:
                 driver("cuMemRelease", handle)  # the mapping keeps the memory
+
+    def _map_handle(self, address: int, size: int, handle: object, writable: bool) -> None:
+        self.driver("cuMemMap", address, size, 0, handle, 0)
+        try:
+            self._ranges.add(address, size, writable)
+        except ArenaError:
+            self.driver.api.cuMemUnmap(address, size)
+            raise
+
+    def remap(self, address: int, segment: Segment) -> None:
+        # CUDA cannot map over a mapping, so the old memory is held until the new is in place.
+        with self.context.bound() as driver, contextlib.ExitStack() as cleanup:
+            old = driver("cuMemRetainAllocationHandle", address)
+            cleanup.callback(driver, "cuMemRelease", old)
+            self.unmap(address, segment.size)
             try:
-                self._ranges.add(address, segment.size, writable)
+                self.map(address, segment, writable=False)
             except ArenaError:
-                driver.api.cuMemUnmap(address, segment.size)
+                self._map_handle(address, segment.size, old, writable=False)
                 raise
 
     def unmap(self, address: int, size: int) -> None:
