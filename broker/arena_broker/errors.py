@@ -51,6 +51,7 @@ _KINDS: list[tuple[type[Exception], pb.ErrorKind.ValueType, grpc.StatusCode]] = 
     (errors.OutOfMemoryError, pb.ERROR_KIND_OUT_OF_MEMORY, _Code.RESOURCE_EXHAUSTED),
     (errors.CaptureError, pb.ERROR_KIND_CAPTURE, _Code.FAILED_PRECONDITION),
     (errors.ScopeError, pb.ERROR_KIND_SCOPE, _Code.FAILED_PRECONDITION),
+    (errors.VersionError, pb.ERROR_KIND_VERSION, _Code.ABORTED),
     (errors.BrokerUnavailableError, pb.ERROR_KIND_UNAVAILABLE, _Code.UNAVAILABLE),
     (errors.DeviceError, pb.ERROR_KIND_DEVICE, _Code.INTERNAL),
     (UnknownArenaError, pb.ERROR_KIND_UNKNOWN_ARENA, _Code.UNAUTHENTICATED),

@@ -39,10 +39,17 @@ def main(arguments: Sequence[str]) -> int:
         if len(replies) > 1:
             console.print(f"{path}:")
         rows = [
-            (each.name, _user(each.uid), format_size(each.nbytes), each.arrays, each.readers)
+            (
+                each.name,
+                each.version or "-",
+                _user(each.uid),
+                format_size(each.nbytes),
+                each.arrays,
+                each.readers,
+            )
             for each in reply.buffers
         ]
-        listing = tables.table(["NAME", "OWNER"], ["SIZE", "ARRAYS", "READERS"], rows)
+        listing = tables.table(["NAME", "VERSION", "OWNER"], ["SIZE", "ARRAYS", "READERS"], rows)
         console.print(listing if rows else "no named buffers")
     return 0
 

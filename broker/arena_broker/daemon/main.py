@@ -19,6 +19,7 @@ from arena_broker import logs
 from arena_broker.budget import journal
 from arena_broker.budget.ledger import Ledger
 from arena_broker.budget.quotas import choose_capacity
+from arena_broker.buffers.numbering import Numbering
 from arena_broker.buffers.store import Buffers
 from arena_broker.clients.link import Links
 from arena_broker.clients.registry import Registry
@@ -99,7 +100,9 @@ class Daemon:
         links = Links(sockets.bind_link(), most_links)
         self._registry = Registry(config, ledger, links, sockets.journals, handles)
         self._registry.add_survivors(survivors)
-        self._service = Service(self._registry, Buffers(ledger, self._registry.max_quota))
+        numbering = Numbering(None if config.private else sockets.versions)
+        buffers = Buffers(ledger, self._registry.max_quota, numbering)
+        self._service = Service(self._registry, buffers)
         self._health = health.aio.HealthServicer()
         self._stop = asyncio.Event()
 

@@ -26,11 +26,12 @@ class Sockets:
         self.path = path
         self.link = addresses.link_path(path)
         self.journals = path.with_name(path.name + ".held")
+        self.versions = path.with_name(path.name + ".versions")
         self._gid = None if group is None else _group_id(group)
         self._prepare_directory(path.parent)
         # gRPC would silently replace a live socket, so a lock is held until this process ends.
         lock = path.with_name(path.name + ".lock")
-        for own in (lock, self.journals):
+        for own in (lock, self.journals, self.versions):
             _require_own(own)
         self._lock = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_CLOEXEC, 0o600)
         try:

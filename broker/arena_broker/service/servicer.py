@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Coroutine
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from arena_broker import messages
@@ -36,6 +37,7 @@ class Service(RpcCalls):
         # If this call is cancelled, an arena with a link is closed when the link ends.
         undo = None if request.ticket else self.registry.close
         client = await self.registry.tasks.finish(self.registry.open(request), undo)
+        client.open_watch = partial(self.buffers.watch, client)
         config = self.registry.config
         return pb.OpenArenaResponse(
             token=client.token,
@@ -102,19 +104,24 @@ class Service(RpcCalls):
     ) -> pb.BeginPublishResponse:
         client = self.registry.find(request.token)
         self.registry.require_serving()
-        granting = self.buffers.begin(client, request.name, request.size)
-        return pb.BeginPublishResponse(segment=await self._deliver(client, granting))
+        granting = self.buffers.begin(client, request)
+        return pb.BeginPublishResponse(segment=await self._deliver(client, granting), numbered=True)
 
     async def CommitPublish(
         self, request: pb.CommitPublishRequest, _: Any
     ) -> pb.CommitPublishResponse:
         client = self.registry.find(request.token)
-        await self.registry.tasks.finish(self.buffers.commit(client, request))
-        return pb.CommitPublishResponse()
+        version = await self.registry.tasks.finish(self.buffers.commit(client, request))
+        return pb.CommitPublishResponse(version=version)
 
     async def Attach(self, request: pb.AttachRequest, _: Any) -> pb.AttachResponse:
         found = self.buffers.attach(self.registry.find(request.token), request.name)
-        return pb.AttachResponse(segment=messages.segment(found.grant.segment), arrays=found.arrays)
+        return pb.AttachResponse(
+            segment=messages.segment(found.grant.segment),
+            arrays=found.arrays,
+            version=found.number,
+            structure=found.structure,
+        )
 
     async def Unpublish(self, request: pb.UnpublishRequest, _: Any) -> pb.UnpublishResponse:
         links, ticket = self.registry.links, request.ticket
@@ -123,4 +130,4 @@ class Service(RpcCalls):
         return pb.UnpublishResponse()
 
     async def ListBuffers(self, *_: object) -> pb.ListBuffersResponse:
-        return pb.ListBuffersResponse(buffers=self.buffers.listing())
+        return pb.ListBuffersResponse(buffers=self.buffers.listing(), numbered=True)

@@ -1,126 +1,227 @@
-"""Maps a named buffer into this process, read-only."""
+"""Maps a named buffer into this process, read-only, and maps newer versions in its place."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import math
+import threading
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
+from arena_client.buffers import nesting, tensors
+from arena_client.buffers.entries import shape_and_dtype
+from arena_client.buffers.mapped import MappedBuffer, ReadOnlyOwner
+from arena_client.buffers.waiting import Check, VersionTimeoutError, Wait
 from arena_client.memory.storage import Storage
 from arena_client.runtime import shapes
 from arena_client.runtime.base import Runtime
-from arena_client.runtime.block_records import BlockRecords, Entry
-from arena_client.runtime.owner import Owner
-from arena_core.access import Access
-from arena_core.address_space import AddressSpace
-from arena_core.devices.base import Segment
-from arena_core.engine import await_streams
-from arena_core.errors import ArenaError, CaptureError
+from arena_client.runtime.block_records import Entry
+from arena_client.transport.session import Acquired
+from arena_core.devices.base import EVERY_STREAM
+from arena_core.devices.cuda.owners import current_streams
+from arena_core.errors import ArenaError, CaptureError, VersionError
 from arena_core.records import BlockInfo
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits
 
+# Each array's offset, size, shape and dtype, by its key.
+_Layout = dict[str, tuple[int, int, tuple[int, ...], "shapes.Dtype"]]
 
-class _AttachedBlocks(BlockRecords):
-    """One version of a buffer, mapped for as long as a storage or a raw view needs it."""
 
-    def __init__(self, runtime: Runtime, segment: Segment) -> None:
-        super().__init__(runtime.session, runtime.device, runtime.resources.alarm.ring)
-        self.segment_id = segment.id
-        self._space = AddressSpace(runtime.device)
-        self.mapping = self._space.map_alone(segment, writable=False)
-        self.unfreed: set[int] = set()
-        self._used_streams = {runtime.stream.handle}
-        self.stream_owners: list[object] = [runtime.stream]  # kept alive, as unmap() waits for them
+class AttachedBuffer(dict[str, Any]):
+    """What ``Arena.attach`` returns: what was published, with a read-only storage for each array.
+
+    Attributes:
+        name: The buffer's name.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        mapped: MappedBuffer,
+        layout: _Layout,
+        structure: str,
+        storages: dict[str, Storage],
+    ) -> None:
+        super().__init__(nesting.rebuild(structure, storages))
+        self.name = mapped.name
+        self._runtime = runtime
+        self._mapped = mapped
+        self._layout = layout
+        self._structure = structure
+        # A flat buffer is let go once its storages leave the dict, so only a nested one lists them.
+        self._storages = storages if structure else None
+        self._copies = tensors.Copies()
+        self._refreshing = threading.RLock()
 
     @property
-    def idle(self) -> bool:
-        return self._closed and not self._views
+    def version(self) -> int:
+        """The version that is mapped. It is 0 if the broker is too old to number versions."""
+        return self._mapped.version
 
-    def captured(self) -> bool:
-        with contextlib.suppress(ArenaError):  # a failed device captures nothing
-            return any(map(self.device.capturing, self.known_streams()))
-        return False
+    def refresh(self, *, newer_than: int | None = None, timeout: float | None = None) -> int:
+        """Map the newest version at the same addresses, with no copy, and return its number.
 
-    def free(self, block: int, site: int) -> None:
-        if self.usable:
-            self.end(block, "freed", site, 0)
-            self.unfreed.discard(block)
-            if not self.unfreed:
-                self.close(site, 0)
-                self._wake()
+        It first waits for this process's work on the device. Raw views, loaded modules and
+        captured graphs then read the new version. No other thread may use them meanwhile.
 
-    def drop(self, block: int, site: int) -> None:
-        self.free(block, site)
-        self.disown(block)
+        With ``newer_than`` or ``timeout`` it waits for a version, as ``Arena.attach`` does.
+        ``newer_than`` defaults to the version that is mapped.
 
-    def record_stream(self, block: int, stream: int) -> None:
-        super().record_stream(block, stream)
-        self._used_streams.add(stream)
+        Raises:
+            VersionError: The new version's arrays are laid out differently. The old one stays.
+            TimeoutError: No such version came in time. It is an ArenaError too.
+        """
+        if newer_than is not None or timeout is not None:
+            return wait_to_refresh(self, newer_than, timeout).finish()
+        with contextlib.suppress(VersionTimeoutError):
+            wait_to_refresh(self, None, 0).finish()
+        return self.version
 
-    def known_streams(self) -> list[int]:
-        return list(self._used_streams)
+    def torch(self, *, copy: bool = False) -> dict[str, Any]:
+        """Return the same dict with a tensor for each storage: a raw view, or a writable copy."""
+        return tensors.as_tensors(self, copy=copy)
 
-    def pin(self, block: int, site: int = 0) -> None:
-        """Nothing to do: no scope or reset reclaims an attached array."""
+    def load_into(self, module: Any, key: str | None = None, *, strict: bool = True) -> None:
+        """Make a PyTorch module use these arrays, or those under ``key``, and follow refreshes.
 
-    unpin = persist = pin
+        Its parameters become read-only views that need no gradient, and stay tied. Small buffers,
+        such as BatchNorm's statistics, become copies, because a forward pass may write to them.
 
-    def unmap(self) -> None:
-        await_streams(self.device, self.known_streams())
-        self._space.discard(self._space.all())
+        Raises:
+            ValueError: A shape differs, or with ``strict`` a key does. The module is unchanged.
+        """
+        with self._refreshing:
+            tensors.load(module, self if key is None else self[key], strict, self._copies)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # a copy of it is a plain dict
+
+    def _remap(self, check: Check) -> int:
+        runtime, mapped = self._runtime, self._mapped
+        with self._refreshing, mapped.kept() as kept:
+            if self._layout and not kept:
+                raise ArenaError(f"buffer {self.name!r} has been let go; attach it again")
+            self._drain()
+            with _acquire(runtime, self.name, check) as (acquired, layout):
+                self._require_same_layout(acquired, layout)
+                replaced = acquired.segment.id  # with no arrays, there is nothing to keep
+                if kept:
+                    replaced = mapped.segment_id
+                    runtime.device.remap(mapped.mapping.address, acquired.segment)
+                mapped.note_version(acquired)
+            runtime.session.give_back([replaced])
+            if self._storages is not None and acquired.reply.structure != self._structure:
+                self._structure = acquired.reply.structure
+                self.clear()
+                self.update(nesting.rebuild(self._structure, self._storages))
+            if self._copies.update():
+                runtime.device.synchronize(None)
+            return mapped.version
+
+    def _drain(self) -> None:
+        """Wait for every stream, since a raw view may be in use on any of them."""
+        runtime, device = self._runtime, self._runtime.device
+        current = current_streams(device.ordinal) if device.ordinal is not None else ()
+        capturing = any(device.capturing(device.handle_of(each)) for each in current)
+        if capturing or self._mapped.captured() or runtime.heap.capturing(EVERY_STREAM):
+            raise CaptureError("a buffer cannot be refreshed during a capture")
+        device.hooks.run()
+        device.synchronize(None)
+
+    def _require_same_layout(self, acquired: Acquired[pb.AttachResponse], layout: _Layout) -> None:
+        if layout != self._layout:
+            change = _difference(self._layout, layout)
+        elif acquired.reply.structure and self._storages is None:
+            change = "it holds more than a flat dict of arrays"
+        else:
+            return
+        raise VersionError(
+            f"version {acquired.reply.version} of buffer {self.name!r} cannot take the place of "
+            f"version {self.version}, because {change}; attach it again"
+        )
 
 
-class _Attachment(Owner):
-    writable = False
-
-    def __init__(self, runtime: Runtime, blocks: _AttachedBlocks) -> None:
-        access, stream = Access(blocks, runtime.device), runtime.stream.handle
-        super().__init__(blocks, access, stream, runtime.session, runtime.log)
-        self._runtime = runtime  # a runtime that is collected closes its arena
-        blocks.stream_owners.append(access.streams)
+def attach(
+    runtime: Runtime, name: str, newer_than: int | None = None, timeout: float | None = None
+) -> AttachedBuffer:
+    wait = wait_to_attach(runtime, name, newer_than=newer_than, timeout=timeout)
+    return wait.finish() if wait else _attach(runtime, name, lambda _: None)
 
 
-def attach(runtime: Runtime, name: str) -> dict[str, Storage]:
+def wait_to_attach(
+    runtime: Runtime, name: str, *, newer_than: int | None = None, timeout: float | None = None
+) -> Wait[AttachedBuffer] | None:
+    """Return the wait that these arguments ask for, if they ask for one."""
+    if newer_than is None and timeout is None:
+        return None
+    newer_than = 0 if newer_than is None else newer_than
+    return Wait(runtime, name, newer_than, timeout, partial(_attach, runtime, name))
+
+
+def wait_to_refresh(
+    buffer: AttachedBuffer, newer_than: int | None, timeout: float | None
+) -> Wait[int]:
+    runtime, mapped, remap = buffer._runtime, buffer._mapped, buffer._remap  # noqa: SLF001
+    if mapped.mapping.opened:
+        raise ArenaError(
+            "refresh() needs descriptor segments, because memory shared by IPC handle cannot be "
+            "mapped at a chosen address; attach the buffer again"
+        )
+    newer_than = buffer.version if newer_than is None else newer_than
+    return Wait(runtime, buffer.name, newer_than, timeout, remap)
+
+
+def _attach(runtime: Runtime, name: str, check: Check) -> AttachedBuffer:
     runtime.require_open()
-    request = pb.AttachRequest(name=limits.check_name(name, "a buffer's name"))
+    limits.check_name(name, "a buffer's name")
     if runtime.heap.capturing(runtime.stream.handle):
         raise CaptureError("nothing can be attached during a capture")
-    with runtime.session.acquire(request, pb.AttachResponse) as acquired:
-        entries = acquired.reply.arrays
-        layouts = [_layout(name, entry) for entry in entries]
-        blocks = _AttachedBlocks(runtime, acquired.segment)
-    found: dict[str, Storage] = {}
+    with _acquire(runtime, name, check) as (acquired, layout):
+        mapped = MappedBuffer(runtime, name, acquired)
+    storages: dict[str, Storage] = {}
     try:
-        owner = _Attachment(runtime, blocks)
-        for number, (entry, (shape, dtype)) in enumerate(zip(entries, layouts, strict=True), 1):
-            address = blocks.mapping.address + entry.offset
-            info = BlockInfo(number, address, entry.nbytes, persistent=True)
-            blocks.entries[number] = Entry(info, [runtime.stream.handle])
-            found[entry.key] = owner.wrap(number, address, entry.nbytes, shape, dtype)
-            blocks.unfreed.add(number)
+        owner = ReadOnlyOwner(runtime, mapped)
+        for number, (key, (offset, nbytes, shape, dtype)) in enumerate(layout.items(), 1):
+            address = mapped.mapping.address + offset
+            info = BlockInfo(number, address, nbytes, persistent=True)
+            mapped.entries[number] = Entry(info, [runtime.stream.handle])
+            storages[key] = owner.wrap(number, address, nbytes, shape, dtype)
+            mapped.unfreed.add(number)
     finally:
-        runtime.resources.attachments.add(blocks)
-        if not blocks.unfreed or not runtime.life.open:
-            blocks.close(0, 0)
+        runtime.resources.attachments.add(mapped)
+        if not mapped.unfreed or not runtime.life.open:
+            mapped.close(0, 0)
             runtime.resources.alarm.ring()
     runtime.require_open()
-    return found
+    return AttachedBuffer(runtime, mapped, layout, acquired.reply.structure, storages)
 
 
-def _layout(name: str, entry: pb.Array) -> tuple[tuple[int, ...], shapes.Dtype]:
-    """Validate an array's shape and dtype. The broker checks only that it fits the segment."""
-    try:
-        shape, dtype, nbytes = _parse(tuple(entry.shape), entry.dtype)
-        if nbytes != entry.nbytes or entry.offset % dtype.alignment:
-            raise ValueError("its size or alignment does not match its shape and dtype")
-    except (TypeError, ValueError) as error:
-        raise ArenaError(f"array {entry.key!r} of buffer {name!r} is malformed: {error}") from None
-    return shape, dtype
+@contextlib.contextmanager
+def _acquire(
+    runtime: Runtime, name: str, check: Check
+) -> Iterator[tuple[Acquired[pb.AttachResponse], _Layout]]:
+    """Hold the current version and validate it. If the block raises, the hold is returned."""
+    with runtime.session.acquire(pb.AttachRequest(name=name), pb.AttachResponse) as acquired:
+        check(acquired)
+        layout: _Layout = {}
+        try:
+            for entry in acquired.reply.arrays:
+                part = f"array {entry.key!r}"
+                layout[entry.key] = (entry.offset, entry.nbytes, *shape_and_dtype(entry))
+            part = "the structure"
+            nesting.rebuild(acquired.reply.structure, layout)
+        except (TypeError, ValueError) as error:
+            raise ArenaError(f"{part} of buffer {name!r} is malformed: {error}") from None
+        yield acquired, layout
 
 
-@functools.lru_cache(256)  # a model's layers repeat a few shapes
-def _parse(extents: tuple[int, ...], spelling: str) -> tuple[tuple[int, ...], shapes.Dtype, int]:
-    dtype = shapes.as_dtype(spelling)
-    shape = shapes.as_shape(extents, dtype.itemsize)
-    return shape, dtype, math.prod(shape) * dtype.itemsize
+def _difference(old: _Layout, new: _Layout) -> str:
+    def describe(layout: _Layout, key: str) -> str:
+        return f"{layout[key][3]}{list(layout[key][2])}" if key in layout else "absent"
+
+    for key in old | new:
+        if describe(old, key) != describe(new, key):
+            return f"array {key!r} was {describe(old, key)} and is {describe(new, key)}"
+    moved = next(key for key in old if old[key] != new[key])
+    return f"array {moved!r} has moved, as it does when other arrays are tied"

@@ -26,6 +26,7 @@ _TYPES: dict[int, type[Exception]] = {
     pb.ERROR_KIND_USE_AFTER_FREE: errors.UseAfterFreeError,
     pb.ERROR_KIND_CAPTURE: errors.CaptureError,
     pb.ERROR_KIND_SCOPE: errors.ScopeError,
+    pb.ERROR_KIND_VERSION: errors.VersionError,
     pb.ERROR_KIND_UNKNOWN_ARENA: errors.BrokerUnavailableError,
     pb.ERROR_KIND_UNAVAILABLE: errors.BrokerUnavailableError,
     pb.ERROR_KIND_NOT_FOUND: NotFoundError,

@@ -118,7 +118,8 @@ def test_buffers_lists_and_removes_on_a_full_broker(run):
         job.publish("weights", MIB, [{"key": "a"}, {"key": "b"}])
         job.publish("old", 64 * KIB)
         job.Attach(name="weights")
-        assert row(run("buffers", where)[1], "weights")[2:] == ["1", "MiB", "2", "1"]
+        assert row(run("buffers", where)[1], "weights")[3:] == ["1", "MiB", "2", "1"]
+        assert row(run("buffers", where)[1], "weights")[1] == "1"  # its version
         status, out, err = run("buffers", where, "--remove", "typo", "old")
         assert (status, out) == (1, "removed old\n")
         assert "no buffer is published as 'typo'" in err
