@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from arena_client import aio
 from arena_client.arena import Arena
+from arena_client.buffers.attaching import AttachedBuffer
 from arena_client.connecting import connect
 from arena_client.memory.scopes import Capture, Scope
 from arena_client.memory.storage import Storage, require_live
@@ -27,6 +28,7 @@ from arena_core.errors import (
     OutOfMemoryError,
     ScopeError,
     UseAfterFreeError,
+    VersionError,
 )
 from arena_core.findings import Finding
 
@@ -45,6 +47,7 @@ else:
 __all__ = [
     "Arena",
     "ArenaError",
+    "AttachedBuffer",
     "BrokerUnavailableError",
     "Capture",
     "CaptureError",
@@ -58,6 +61,7 @@ __all__ = [
     "Stats",
     "Storage",
     "UseAfterFreeError",
+    "VersionError",
     "aio",
     "connect",
     "require_live",

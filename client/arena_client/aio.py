@@ -16,12 +16,13 @@ from typing import Any, NoReturn, TypeVar
 
 from arena_client import arena as blocking
 from arena_client import connecting, spawning
+from arena_client.buffers import attaching, nesting, waiting
 from arena_client.memory import imports, scopes, storage
 from arena_client.runtime.base import Runtime
 from arena_client.runtime.scope_state import ScopeState
 from arena_core._native import Sites
 
-__all__ = ["Arena", "Capture", "Scope", "Storage", "connect", "spawn"]
+__all__ = ["Arena", "AttachedBuffer", "Capture", "Scope", "Storage", "connect", "spawn"]
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ def _off_loop(runtime: Runtime, work: Callable[[], T]) -> Coroutine[Any, Any, T]
 
 
 async def _uncancellable(
-    work: Coroutine[Any, Any, object], undo: Callable[[], Awaitable[object]] | None = None
+    work: Awaitable[object], undo: Callable[[], Awaitable[object]] | None = None
 ) -> None:
     """Await work to its end. If the caller is cancelled meanwhile, call ``undo`` afterwards."""
     running = asyncio.ensure_future(work)
@@ -64,6 +65,20 @@ async def _uncancellable(
             if undo:
                 await undo()
         raise
+
+
+async def _finish(runtime: Runtime, wait: waiting.Wait[T]) -> T:
+    """Do what ``wait.finish()`` does, but on the loop, so that waiting takes no thread."""
+    with contextlib.closing(wait):
+        while True:
+            attempt = asyncio.ensure_future(_off_loop(runtime, wait.attempt))
+            await _uncancellable(attempt)
+            if (result := attempt.result()) is not None:
+                return result
+            wait.watch.setblocking(False)
+            woken = asyncio.get_running_loop().sock_recv(wait.watch, 1)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(woken, wait.seconds_left)
 
 
 def _unwrap(value: Any) -> Any:
@@ -110,8 +125,6 @@ class _Wrapper:
         return f"<aio {self.blocking!r}>"
 
     def _wrap(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._wrap(each) for key, each in value.items()}
         return Storage(value, self._runtime) if isinstance(value, storage.Storage) else value
 
 
@@ -134,6 +147,33 @@ class Storage(_Wrapper):
 
     def record_stream(self, stream: object) -> None:
         self.blocking.record_stream(_unwrap(stream))
+
+
+class AttachedBuffer(dict[str, Any]):
+    def __init__(self, buffer: attaching.AttachedBuffer, runtime: Runtime) -> None:
+        self.blocking, self._runtime = buffer, runtime
+        self.name, self.torch, self.load_into = buffer.name, buffer.torch, buffer.load_into
+        self._wrap_contents()
+
+    @property
+    def version(self) -> int:
+        return self.blocking.version
+
+    async def refresh(self, *, newer_than: int | None = None, timeout: float | None = None) -> int:
+        try:
+            if newer_than is None and timeout is None:
+                return await _off_loop(self._runtime, self.blocking.refresh)
+            wait = attaching.wait_to_refresh(self.blocking, newer_than, timeout)
+            return await _finish(self._runtime, wait)
+        finally:
+            self._wrap_contents()
+
+    def _wrap_contents(self) -> None:
+        def wrap(value: Any) -> Any:
+            return Storage(value, self._runtime) if isinstance(value, storage.Storage) else value
+
+        self.clear()
+        self.update(nesting.convert(self.blocking, wrap))
 
 
 class Scope(_Wrapper):
@@ -192,7 +232,6 @@ class Arena(_Wrapper):
     trim = _awaitable("trim")
     stats = _awaitable("stats")
     publish = _awaitable("publish")
-    attach = _awaitable("attach")
     unpublish = _awaitable("unpublish")
     check = _awaitable("check")
     findings = _awaitable("findings")
@@ -202,6 +241,13 @@ class Arena(_Wrapper):
     def __init__(self, arena: blocking.Arena) -> None:
         super().__init__(arena, blocking.runtime_of(arena))
         self.stream = Stream(arena.stream, self._runtime)
+
+    async def attach(self, *arguments: Any, **options: Any) -> AttachedBuffer:
+        runtime = self._runtime
+        if wait := attaching.wait_to_attach(runtime, *arguments, **options):
+            return AttachedBuffer(await _finish(runtime, wait), runtime)
+        attach = partial(self.blocking.attach, *arguments, **options)
+        return AttachedBuffer(await _off_loop(runtime, attach), runtime)
 
     def new_stream(self) -> Stream:
         return Stream(self.blocking.new_stream(), self._runtime)

@@ -152,20 +152,30 @@ class Arena:
 
     # Named buffers.
 
-    def publish(self, name: str, arrays: Mapping[str, Any]) -> None:
-        """Copy arrays into a buffer that outlives this process, once its pending writes are done.
+    def publish(self, name: str, arrays: Mapping[str, Any], if_version: int | None = None) -> int:
+        """Copy arrays into a buffer that outlives this process, and return the version's number.
 
-        The name changes to the new version all at once, or not at all.
-        """
-        publishing.publish(self._runtime, name, arrays)
-
-    def attach(self, name: str) -> dict[str, Storage]:
-        """Map a published buffer's current version, read-only and with no copy.
+        ``arrays`` may be a nested checkpoint, and tied arrays are stored once. The copy follows
+        pending writes. The name changes to the new version all at once, or not at all.
 
         Raises:
-            KeyError: Nothing is published under that name. It is an ArenaError too.
+            VersionError: The name is not at ``if_version``, where 0 means not published.
         """
-        return attaching.attach(self._runtime, name)
+        return publishing.publish(self._runtime, name, arrays, if_version)
+
+    def attach(
+        self, name: str, *, newer_than: int | None = None, timeout: float | None = None
+    ) -> attaching.AttachedBuffer:
+        """Map a published buffer's current version, read-only and with no copy.
+
+        With ``newer_than`` it waits for a version above that number, and with only ``timeout``
+        for any version.
+
+        Raises:
+            KeyError: It was not to wait, and nothing is published. It is an ArenaError too.
+            TimeoutError: No such version came in time. It is an ArenaError too.
+        """
+        return attaching.attach(self._runtime, name, newer_than, timeout)
 
     def unpublish(self, name: str) -> None:
         """Remove a name. Its memory is freed when the last reader detaches."""

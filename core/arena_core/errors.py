@@ -67,6 +67,10 @@ class ScopeError(ArenaError):
     """Scopes were closed out of order, or the operation is not possible inside one."""
 
 
+class VersionError(ArenaError):
+    """A named buffer is not at the version expected, or its new version has another layout."""
+
+
 class BrokerUnavailableError(ArenaError):
     """No broker answered in time, or the broker that held this memory has gone."""
 

@@ -126,6 +126,8 @@ class _ErrorKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """UNAVAILABLE: the broker is stopping"""
     ERROR_KIND_DEVICE: _ErrorKind.ValueType  # 11
     """INTERNAL"""
+    ERROR_KIND_VERSION: _ErrorKind.ValueType  # 20
+    """ABORTED: a named buffer is not at the version expected"""
 
 class ErrorKind(_ErrorKind, metaclass=_ErrorKindEnumTypeWrapper): ...
 
@@ -153,6 +155,8 @@ ERROR_KIND_UNAVAILABLE: ErrorKind.ValueType  # 10
 """UNAVAILABLE: the broker is stopping"""
 ERROR_KIND_DEVICE: ErrorKind.ValueType  # 11
 """INTERNAL"""
+ERROR_KIND_VERSION: ErrorKind.ValueType  # 20
+"""ABORTED: a named buffer is not at the version expected"""
 global___ErrorKind = ErrorKind
 
 @typing.final
@@ -2093,17 +2097,23 @@ class BeginPublishRequest(google.protobuf.message.Message):
     TOKEN_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
+    IF_VERSION_FIELD_NUMBER: builtins.int
     token: builtins.str
     name: builtins.str
     size: builtins.int
+    if_version: builtins.int
+    """as in CommitPublish, so that no copy is made in vain"""
     def __init__(
         self,
         *,
         token: builtins.str = ...,
         name: builtins.str = ...,
         size: builtins.int = ...,
+        if_version: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "size", b"size", "token", b"token"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_if_version", b"_if_version", "if_version", b"if_version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_if_version", b"_if_version", "if_version", b"if_version", "name", b"name", "size", b"size", "token", b"token"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_if_version", b"_if_version"]) -> typing.Literal["if_version"] | None: ...
 
 global___BeginPublishRequest = BeginPublishRequest
 
@@ -2112,15 +2122,19 @@ class BeginPublishResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SEGMENT_FIELD_NUMBER: builtins.int
+    NUMBERED_FIELD_NUMBER: builtins.int
+    numbered: builtins.bool
+    """false from a broker that ignores if_version and structure"""
     @property
     def segment(self) -> global___Segment: ...
     def __init__(
         self,
         *,
         segment: global___Segment | None = ...,
+        numbered: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["segment", b"segment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["segment", b"segment"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["numbered", b"numbered", "segment", b"segment"]) -> None: ...
 
 global___BeginPublishResponse = BeginPublishResponse
 
@@ -2132,11 +2146,21 @@ class CommitPublishRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     SEGMENT_ID_FIELD_NUMBER: builtins.int
     ARRAYS_FIELD_NUMBER: builtins.int
+    IF_VERSION_FIELD_NUMBER: builtins.int
+    STRUCTURE_FIELD_NUMBER: builtins.int
     token: builtins.str
     name: builtins.str
     segment_id: builtins.int
+    if_version: builtins.int
+    """the name must be at this version, or with 0 have none"""
+    structure: builtins.str
+    """For a nested checkpoint, JSON that the broker only keeps. A value is null, a string, a number,
+    a boolean, {"array": key}, {"list": [values]}, {"tuple": [values]} or {"dict": [[key, value]]}.
+    """
     @property
-    def arrays(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Array]: ...
+    def arrays(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Array]:
+        """tied arrays have the same offset"""
+
     def __init__(
         self,
         *,
@@ -2144,8 +2168,12 @@ class CommitPublishRequest(google.protobuf.message.Message):
         name: builtins.str = ...,
         segment_id: builtins.int = ...,
         arrays: collections.abc.Iterable[global___Array] | None = ...,
+        if_version: builtins.int | None = ...,
+        structure: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arrays", b"arrays", "name", b"name", "segment_id", b"segment_id", "token", b"token"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_if_version", b"_if_version", "if_version", b"if_version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_if_version", b"_if_version", "arrays", b"arrays", "if_version", b"if_version", "name", b"name", "segment_id", b"segment_id", "structure", b"structure", "token", b"token"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_if_version", b"_if_version"]) -> typing.Literal["if_version"] | None: ...
 
 global___CommitPublishRequest = CommitPublishRequest
 
@@ -2153,9 +2181,15 @@ global___CommitPublishRequest = CommitPublishRequest
 class CommitPublishResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    VERSION_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """a name's numbers only rise, across Unpublish and a broker's restart too"""
     def __init__(
         self,
+        *,
+        version: builtins.int = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
 
 global___CommitPublishResponse = CommitPublishResponse
 
@@ -2185,6 +2219,10 @@ class AttachResponse(google.protobuf.message.Message):
 
     SEGMENT_FIELD_NUMBER: builtins.int
     ARRAYS_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    STRUCTURE_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    structure: builtins.str
     @property
     def segment(self) -> global___Segment: ...
     @property
@@ -2194,9 +2232,11 @@ class AttachResponse(google.protobuf.message.Message):
         *,
         segment: global___Segment | None = ...,
         arrays: collections.abc.Iterable[global___Array] | None = ...,
+        version: builtins.int = ...,
+        structure: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["segment", b"segment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arrays", b"arrays", "segment", b"segment"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arrays", b"arrays", "segment", b"segment", "structure", b"structure", "version", b"version"]) -> None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -2255,11 +2295,13 @@ class ListBuffersResponse(google.protobuf.message.Message):
         ARRAYS_FIELD_NUMBER: builtins.int
         UID_FIELD_NUMBER: builtins.int
         READERS_FIELD_NUMBER: builtins.int
+        VERSION_FIELD_NUMBER: builtins.int
         name: builtins.str
         nbytes: builtins.int
         arrays: builtins.int
         uid: builtins.int
         readers: builtins.int
+        version: builtins.int
         def __init__(
             self,
             *,
@@ -2268,17 +2310,22 @@ class ListBuffersResponse(google.protobuf.message.Message):
             arrays: builtins.int = ...,
             uid: builtins.int = ...,
             readers: builtins.int = ...,
+            version: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["arrays", b"arrays", "name", b"name", "nbytes", b"nbytes", "readers", b"readers", "uid", b"uid"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["arrays", b"arrays", "name", b"name", "nbytes", b"nbytes", "readers", b"readers", "uid", b"uid", "version", b"version"]) -> None: ...
 
     BUFFERS_FIELD_NUMBER: builtins.int
+    NUMBERED_FIELD_NUMBER: builtins.int
+    numbered: builtins.bool
+    """false from a broker that has no version numbers and no Watch"""
     @property
     def buffers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ListBuffersResponse.Buffer]: ...
     def __init__(
         self,
         *,
         buffers: collections.abc.Iterable[global___ListBuffersResponse.Buffer] | None = ...,
+        numbered: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["buffers", b"buffers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buffers", b"buffers", "numbered", b"numbered"]) -> None: ...
 
 global___ListBuffersResponse = ListBuffersResponse

@@ -15,6 +15,7 @@ QUEUED_CALLS = 256  # waiting for their turn in one rpc arena
 BUFFERS = 1024
 ARRAYS = 16_384  # in one named buffer
 DIMENSIONS = 64  # of an array in a named buffer
+WATCHES = 64  # waits for a version that one client has at once
 PACKET_BYTES = 4096  # on the link
 
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x61rena/v1/link.proto\x12\x08\x61rena.v1\"<\n\x08Greeting\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x0f\n\x07refusal\x18\x03 \x01(\t\"6\n\x05\x46\x65tch\x12\x14\n\nsegment_id\x18\x01 \x01(\x04H\x00\x12\x0f\n\x05\x66iles\x18\x02 \x01(\x08H\x00\x42\x06\n\x04what\":\n\x07\x46\x65tched\x12 \n\x07request\x18\x01 \x01(\x0b\x32\x0f.arena.v1.Fetch\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"\x1c\n\x06Notice\x12\x12\n\ntrim_bytes\x18\x01 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x61rena/v1/link.proto\x12\x08\x61rena.v1\"<\n\x08Greeting\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x0f\n\x07refusal\x18\x03 \x01(\t\"X\n\x05\x46\x65tch\x12\x14\n\nsegment_id\x18\x01 \x01(\x04H\x00\x12\x0f\n\x05\x66iles\x18\x02 \x01(\x08H\x00\x12 \n\x05watch\x18\x03 \x01(\x0b\x32\x0f.arena.v1.WatchH\x00\x42\x06\n\x04what\")\n\x05Watch\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nnewer_than\x18\x02 \x01(\x04\",\n\x08Watching\x12\x14\n\x07version\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\n\n\x08_version\":\n\x07\x46\x65tched\x12 \n\x07request\x18\x01 \x01(\x0b\x32\x0f.arena.v1.Fetch\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"\x1c\n\x06Notice\x12\x12\n\ntrim_bytes\x18\x01 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,9 +34,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GREETING']._serialized_start=33
   _globals['_GREETING']._serialized_end=93
   _globals['_FETCH']._serialized_start=95
-  _globals['_FETCH']._serialized_end=149
-  _globals['_FETCHED']._serialized_start=151
-  _globals['_FETCHED']._serialized_end=209
-  _globals['_NOTICE']._serialized_start=211
-  _globals['_NOTICE']._serialized_end=239
+  _globals['_FETCH']._serialized_end=183
+  _globals['_WATCH']._serialized_start=185
+  _globals['_WATCH']._serialized_end=226
+  _globals['_WATCHING']._serialized_start=228
+  _globals['_WATCHING']._serialized_end=272
+  _globals['_FETCHED']._serialized_start=274
+  _globals['_FETCHED']._serialized_end=332
+  _globals['_NOTICE']._serialized_start=334
+  _globals['_NOTICE']._serialized_end=362
 # @@protoc_insertion_point(module_scope)

@@ -44,6 +44,7 @@ class Fetch(google.protobuf.message.Message):
 
     SEGMENT_ID_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
+    WATCH_FIELD_NUMBER: builtins.int
     segment_id: builtins.int
     """one descriptor"""
     files: builtins.bool
@@ -51,17 +52,60 @@ class Fetch(google.protobuf.message.Message):
     broker that this client lives; and a page for the arena's counters, as uint64s in the order
     of the fields of Stats.
     """
+    @property
+    def watch(self) -> global___Watch:
+        """One descriptor: a socket that carries one Watching, and that the broker closes once the
+        buffer has a newer version.
+        """
+
     def __init__(
         self,
         *,
         segment_id: builtins.int = ...,
         files: builtins.bool = ...,
+        watch: global___Watch | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["files", b"files", "segment_id", b"segment_id", "what", b"what"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["files", b"files", "segment_id", b"segment_id", "what", b"what"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["what", b"what"]) -> typing.Literal["segment_id", "files"] | None: ...
+    def HasField(self, field_name: typing.Literal["files", b"files", "segment_id", b"segment_id", "watch", b"watch", "what", b"what"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["files", b"files", "segment_id", b"segment_id", "watch", b"watch", "what", b"what"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["what", b"what"]) -> typing.Literal["segment_id", "files", "watch"] | None: ...
 
 global___Fetch = Fetch
+
+@typing.final
+class Watch(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    NEWER_THAN_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    newer_than: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        newer_than: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "newer_than", b"newer_than"]) -> None: ...
+
+global___Watch = Watch
+
+@typing.final
+class Watching(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """the current one, or 0; always set, so the packet is not empty"""
+    def __init__(
+        self,
+        *,
+        version: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_version", b"_version", "version", b"version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_version", b"_version", "version", b"version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_version", b"_version"]) -> typing.Literal["version"] | None: ...
+
+global___Watching = Watching
 
 @typing.final
 class Fetched(google.protobuf.message.Message):

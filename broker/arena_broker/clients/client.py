@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ class Client:
     last_call: float
     rpc_arena: RpcArena | None = None
     rpcs: int = 0
+    open_watch: Callable[[link_pb2.Watch], socket.socket] | None = None
     _page: int | None = None  # the memory file in which a leased arena keeps its counters
 
     def require_link(self) -> Link:
@@ -49,6 +51,10 @@ class Client:
     def answer_fetch(
         self, ledger: Ledger, request: link_pb2.Fetch, send: Callable[[Sequence[int]], None]
     ) -> None:
+        if request.HasField("watch") and self.open_watch:
+            with self.open_watch(request.watch) as watch:
+                send([watch.fileno()])
+            return
         if not request.files:
             segment = ledger.held_by(self.account, request.segment_id).segment
             if not segment or segment.fd is None:
