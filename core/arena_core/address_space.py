@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from arena_core.devices.base import Device, Segment
 from arena_core.errors import DeviceError
+from arena_core.spans import Span, subtract
 
 
 @dataclass(eq=False)
@@ -20,11 +21,16 @@ class Region:
     base: int
     size: int
     reserved: bool  # False for an IPC segment's
-    ends: set[int] = field(default_factory=set)  # the end address of each of its mappings
+    spans: set[Span] = field(default_factory=set)  # of its mappings
+    extent: int = 0  # the end of the highest mapping that it has ever had
 
     @property
     def top(self) -> int:
-        return max(self.ends, default=self.base)
+        return max(self.spans)[1]
+
+    def unmapped(self, end: int) -> list[Span]:
+        """Return the spans below ``end`` that have no mapping, the lowest first."""
+        return subtract([(self.base, end)], self.spans)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +82,7 @@ class AddressSpace:
 
     def unmap(self, mapping: Mapping) -> None:
         del self.mappings[mapping.segment_id]
-        mapping.region.ends.remove(mapping.address + mapping.size)
+        mapping.region.spans.remove(mapping.span)
         if mapping.opened:
             self._device.close_ipc(mapping.address)
         elif mapping.region.reserved:
@@ -100,10 +106,11 @@ class AddressSpace:
         return next((each for each in self.all() if each.overlaps(address, address + 1)), None)
 
     def _add(self, mapping: Mapping) -> Mapping:
-        mapping.region.ends.add(mapping.address + mapping.size)
+        mapping.region.spans.add(mapping.span)
+        mapping.region.extent = max(mapping.region.extent, mapping.span[1])
         self.mappings[mapping.segment_id] = mapping
         return mapping
 
     def _release_if_empty(self, region: Region) -> None:
-        if not region.ends:
+        if not region.spans:
             self._device.unreserve(region.base, region.size)

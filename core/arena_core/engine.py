@@ -134,18 +134,27 @@ class Engine:
         # Other clients are asked only once the quarantine and other streams' free memory are
         # spent, and then once more at the end.
         ask_others = not (self.policy.debug or self.heap.ranges.drain_helps(stream))
+        use_gaps = may_give_up = True
         while True:
             if not self.heap.usable:
                 raise ArenaError("the arena is closed")
             try:
-                self.segments.grow(size, stream, private, wait=ask_others)
+                self.segments.grow(size, stream, private, ask_others, use_gaps)
             except OutOfMemoryError as refusal:
-                hopeless = self.heap.ranges.footprint(size) > self._source.limit
-                if hopeless or not (remedies or self._give_up_reserved(size, refusal)):
+                if self.heap.ranges.footprint(size) > self._source.limit:
                     raise self._refused(size, refusal) from None
                 if remedies:
                     remedies.pop(0)()
-                ask_others = not remedies
+                    ask_others = not remedies
+                elif may_give_up and self._give_up_reserved(size, refusal):
+                    may_give_up = False
+                elif use_gaps and self.segments.has_gaps(private):
+                    # The free end of the highest segment may lack less than any gap does.
+                    use_gaps = ask_others = False
+                    self.segments.trim(spare_reserved=True)
+                else:
+                    raise self._refused(size, refusal) from None
+                self.heap.ranges.hide_gaps()  # the block may fit in memory that is still mapped
             yield
 
     def _await_streams(self) -> None:

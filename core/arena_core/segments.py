@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from arena_core._native import Heap
-from arena_core.address_space import AddressSpace, Mapping, Region
+from arena_core.address_space import AddressSpace, Mapping
 from arena_core.devices.base import EVERY_STREAM, Device, Segment
 from arena_core.errors import ArenaError, OutOfMemoryError
-from arena_core.sizes import GIB, MIB, round_up
+from arena_core.growth import Growth, Plan
+from arena_core.sizes import MIB
+from arena_core.spans import Span
 
-_STEP = 2 * MIB
 _HEAD = 32 * MIB
 _EVERYTHING = 1 << 62
 
@@ -43,8 +44,8 @@ class Segments:
         self._device = device
         self._source = source
         self.space = AddressSpace(device)
-        self._regions: dict[bool, Region] = {}  # where shared and private memory grow
-        self._protected: set[int] = set()
+        self._growth = Growth(heap.ranges, self.space, device.granularity, source.limit)
+        self._protected: set[Span] = set()  # the segments that reserve() took
         # Held across a lease, so that threads which run out together lease once.
         self._growing = threading.RLock()
         # Never held while the broker is asked for anything: two clients that are both waiting
@@ -65,16 +66,13 @@ class Segments:
             finally:
                 self._changing = interrupts
 
-    def grow(self, size: int, stream: int, private: bool, wait: bool) -> None:
-        """Add a segment that makes room for a block, unless there is room already."""
+    def grow(self, size: int, stream: int, private: bool, wait: bool, use_gaps: bool) -> None:
+        """Add a segment that a block lacks. A block that spans several gaps needs several calls."""
         with self._growing:
             if self._heap.ranges.drain_due():
                 self.drain()
-            if self._heap.ranges.prepare(size, stream, private):
-                return
-            least, wanted = self._plan(self._heap.ranges.footprint(size), stream, private)
-            with self._source.lease(least, wanted, private=private, wait=wait) as segment:
-                self._add(segment, stream)
+            if plan := self._plan(size, stream, private, use_gaps):
+                self._lease(plan, stream, private, wait)
 
     def grow_head(self, size: int, stream: int) -> None:
         """Lease the start of a large block's room as a separate segment, if no wait is needed.
@@ -85,47 +83,41 @@ class Segments:
         if size < 8 * _HEAD or not self._source.merges:
             return
         with self._growing, contextlib.suppress(OutOfMemoryError):
-            if self._heap.ranges.prepare(size, stream, False):
-                return
-            if _HEAD < self._plan(size, stream, False)[0] <= self._source.limit:
-                with self._source.lease(_HEAD, _HEAD, private=False, wait=False) as segment:
-                    self._add(segment, stream)
+            plan = self._plan(size, stream, False, True)
+            if plan and _HEAD < plan.least <= self._source.limit:
+                self._lease(plan._replace(least=_HEAD, wanted=_HEAD), stream, False, False)
 
-    def _plan(self, need: int, stream: int, private: bool) -> tuple[int, int]:
-        with self._mapping:
-            held = sum(mapping.size for mapping in self.space.all())
-            if (private or self._source.merges) and not self._changing:
-                region = self._region_with_room(private, round_up(need, _STEP) + held // 128)
-                if region:
-                    need -= self._heap.ranges.free_below(region.top, stream, private)
-                spare = held // 128
-            else:  # a segment that cannot merge is made larger, so that later blocks fit in it
-                spare = min(held // 4, 64 * MIB)
-        unit = self._device.granularity
-        return round_up(max(need, 1), unit), round_up(max(need, spare, 1), max(unit, _STEP))
-
-    def _region_with_room(self, private: bool, size: int) -> Region | None:
-        region = self._regions.get(private)
-        # A region is never filled to its last byte, or it could merge with the next region.
-        fits = region and region.ends and region.top + size < region.base + region.size
-        return region if fits else None
-
-    def _add(self, segment: Segment, stream: int) -> None:
+    def _plan(self, size: int, stream: int, private: bool, use_gaps: bool) -> Plan | None:
+        ranges = self._heap.ranges
+        if use_gaps and ranges.prepare(size, stream, private):
+            return None
         with self._change() as interrupts:
+            alone = interrupts or not (private or self._source.merges)
+            if not (use_gaps := use_gaps and not alone and self._growth.show_gaps()):
+                ranges.hide_gaps()
+            if ranges.prepare(size, stream, private):
+                return None
+            if alone:
+                return self._growth.plan_alone(size)
+            if not (plan := self._growth.plan(size, stream, private, use_gaps)):
+                ranges.hide_gaps()  # an interrupted trim can leave a gap that is still mapped
+            return plan
+
+    def _lease(self, plan: Plan, stream: int, private: bool, wait: bool) -> None:
+        lease = self._source.lease(plan.least, plan.wanted, private=private, wait=wait)
+        with lease as segment, self._change() as interrupts:
             if not self._heap.usable:
                 raise ArenaError("the arena was closed while it was growing")
             alone = interrupts or bool(segment.ipc_handle)
             if alone:
                 mapping = self.space.map_alone(segment)
             else:
-                region = self._region_with_room(segment.private, segment.size)
-                if not region:
-                    # Twice the limit, because trimming leaves gaps below the top.
-                    size = 2 * max(self._source.limit, segment.size)
-                    region = self.space.new_region(round_up(size, GIB))
-                    self._regions[segment.private] = region
-                mapping = self.space.map(segment, region, region.top)
+                mapping = self.space.map(segment, *self._growth.place(plan, segment.size, private))
             self._heap.ranges.add(mapping.span, stream, mapping.private, not alone)
+
+    def has_gaps(self, private: bool) -> bool:
+        with self._mapping:
+            return not self._changing and bool(self._growth.gaps(private))
 
     def drain(self) -> None:
         """Wait for the device, so that any stream may have the memory that frameworks freed."""
@@ -151,9 +143,7 @@ class Segments:
         with self._mapping:
             span = self._heap.ranges.prepare(size, stream, private)
             if span:
-                end = span[0] + self._heap.ranges.footprint(size)
-                mappings = self.space.all()
-                self._protected.update(m.segment_id for m in mappings if m.overlaps(span[0], end))
+                self._protected.update(m.span for m in self.space.all() if m.overlaps(*span))
             return span is not None
 
     def trim(self, enough: int = 0, *, spare_reserved: bool = False) -> int:
@@ -168,7 +158,7 @@ class Segments:
                 mappings = {
                     mapping.span: mapping
                     for mapping in self.space.all()
-                    if mapping.private == private and mapping.segment_id not in spared
+                    if mapping.private == private and mapping.span not in spared
                 }
                 missing = (enough or _EVERYTHING) - sum(mapping.size for mapping in gone)
                 if mappings and missing > 0:
@@ -176,8 +166,11 @@ class Segments:
                         sorted(mappings, reverse=True), private, missing
                     )
                     gone += (mappings[span] for span in spans)
-            self._protected.difference_update(mapping.segment_id for mapping in gone)
+            self._protected.difference_update(mapping.span for mapping in gone)
             self.space.discard(gone)
+            if not all(mapping.region.spans for mapping in gone):
+                self._heap.ranges.hide_gaps()  # those of a released region must not stay
+                self._growth.show_gaps()
         if gone:
             self._source.give_back([mapping.segment_id for mapping in gone])
         return sum(mapping.size for mapping in gone)

@@ -38,6 +38,16 @@ class LeaseRuntime(Runtime):
         self.require_open()
         self.engine.make_room(size, stream, private, True)
 
+    def give_up_idle(self) -> int:
+        """Give back every segment with no live block, and return their bytes.
+
+        Other threads may carry on meanwhile. Later blocks go where they would have gone, and the
+        segments under them are leased again.
+        """
+        self.require_open()
+        self.resources.release_unused()
+        return self.engine.trim()
+
 
 class _LeasedSegments:
     def __init__(self, session: Session) -> None:

@@ -77,7 +77,9 @@ void HeapState::assert_invariants() {
   ARENA_HOLDS(sums.survivors == counters->survivors);
   ARENA_HOLDS(sums.quarantined_bytes == counters->quarantined_bytes);
   ARENA_HOLDS(held == holders && addressed == by_address.size());
-  ARENA_HOLDS(pool.placement().assert_invariants() == counters->reserved_bytes);
+  u64 placed = pool.placement().assert_invariants();
+  for (const Span gap : pool.gaps().all()) placed -= gap.size();
+  ARENA_HOLDS(placed == counters->reserved_bytes);
 }
 
 }  // namespace arena

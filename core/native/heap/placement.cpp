@@ -143,10 +143,15 @@ NodeId Placement::take(NodeId found, u64 bytes) {
     unfile(found);
     return found;
   }
-  const bool high = units <= kSmallUnits && !nodes_[found].tail;
-  const NodeId taken = high ? cut(found, spare) : cut_front(found, units);
+  const NodeId taken = takes_high_end(found, units) ? cut(found, spare) : cut_front(found, units);
   resized(found);
   return taken;
+}
+
+Span Placement::aim(NodeId found, u64 bytes) const {
+  const Span whole = span(found);
+  const u64 begin = takes_high_end(found, bytes / kAlignment) ? whole.end - bytes : whole.begin;
+  return {begin, begin + bytes};
 }
 
 void Placement::give_back(NodeId id, LaneId lane) {
@@ -195,20 +200,24 @@ void Placement::add(Span span, LaneId lane, bool merge) {
   give_back(id, lane);
 }
 
-bool Placement::remove(Span gone, LaneId lane) {
-  const std::vector<NodeId> candidates = free_nodes(lane, gone.size());
-  const auto found = std::find_if(candidates.begin(), candidates.end(), [&](NodeId id) {
-    return span(id).begin <= gone.begin && gone.end <= span(id).end;
-  });
-  if (found == candidates.end()) return false;
+NodeId Placement::covering(Span part, LaneId lane) const {
+  for (const NodeId id : free_nodes(lane, part.size())) {
+    if (span(id).begin <= part.begin && part.end <= span(id).end) return id;
+  }
+  return kNone;
+}
 
-  NodeId id = *found;
+bool Placement::remove(Span gone, LaneId lane) {
+  const NodeId found = covering(gone, lane);
+  if (!found) return false;
+
+  NodeId id = found;
   const Span whole = span(id);
   unfile(id);
   if (whole.end > gone.end) file(split(id, gone.end - whole.begin));
   if (whole.begin < gone.begin) {
     id = split(id, gone.begin - whole.begin);
-    file(*found);
+    file(found);
   }
 
   // On each side the range either ended here already, or now needs an edge.

@@ -29,11 +29,14 @@ class Placement {
   void add(Span span, LaneId lane, bool merge);
   // Removes `span` from the heap if one free node of the lane covers it.
   bool remove(Span span, LaneId lane);
+  // The lane's free node that covers `span`, or kNone.
+  NodeId covering(Span span, LaneId lane) const;
 
   // A free node of at least `bytes`, or kNone. Only a `thorough` search misses nothing.
   NodeId find(u64 bytes, LaneId lane, bool thorough) const;
   // Cuts `bytes` out of a node that find returned.
   NodeId take(NodeId found, u64 bytes);
+  Span aim(NodeId found, u64 bytes) const;  // the span that take would cut
   void give_back(NodeId taken, LaneId lane);
   // Cuts a taken node after `bytes`, and returns the second part.
   NodeId split(NodeId taken, u64 bytes) { return cut(taken, bytes / kAlignment); }
@@ -83,6 +86,9 @@ class Placement {
     if (units < kClasses) return static_cast<u32>(units);
     const u32 shift = 63 - static_cast<u32>(__builtin_clzll(units)) - kClassBits;
     return shift * kClasses + static_cast<u32>(units >> shift);
+  }
+  bool takes_high_end(NodeId id, u64 units) const {
+    return units <= kSmallUnits && !nodes_[id].tail;
   }
   static u32 first_bin_from(const Bins& bins, u32 bin);
   NodeId find_in(const Bins& bins, u64 units, u32 tries) const;

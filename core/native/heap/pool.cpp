@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 namespace arena {
 namespace {
@@ -127,9 +128,10 @@ bool Pool::follow(LaneId id, LaneId donor) {
 }
 
 NodeId Pool::borrow(u64 bytes, LaneId lane) {
+  if (lanes_[lane].capture) hide_gaps();  // a gap is never refilled during a capture
   for (LaneId donor = 0; donor < lanes_.size(); ++donor) {
     const NodeId found = lends(donor, lane) ? placement_.find(bytes, donor, true) : kNone;
-    if (!found || !follow(lane, donor)) continue;
+    if (!found || !mapped(found, bytes) || !follow(lane, donor)) continue;
     const NodeId node = placement_.take(found, bytes);
     ++lanes_[lane].taken;
     close_unused_lanes(lane);
@@ -167,27 +169,61 @@ void Pool::poison(Span span, LaneId lane) {
   ++counters_->poison_fills;
 }
 
-void Pool::add(Span span, LaneId lane, bool merge) {
-  if (poison_ && !held(lane)) {  // a graph would repeat the fill, or race with it
-    poison(span, lane);
-    lanes_[lane].stamp = ++clock_;
+std::vector<Span> Pool::free_spans(LaneId lane) const {
+  std::vector<Span> spans;
+  for (const NodeId node : placement_.free_nodes(lane)) {
+    for (const Span part : gaps_.outside(span(node))) spans.push_back(part);
   }
-  placement_.add(span, lane, merge);
+  return spans;
+}
+
+LaneId Pool::lane_of(Span free) const {
+  LaneId lane = 0;
+  while (!placement_.covering(free, lane)) ++lane;
+  return lane;
+}
+
+void Pool::add(Span span, LaneId lane, bool merge) {
+  const auto fill = [&](Span part, LaneId owner) {
+    if (held(owner)) return;  // a graph would repeat the fill, or race with it
+    poison(part, owner);
+    lanes_[owner].stamp = ++clock_;
+  };
+  for (const Span part : gaps_.outside(span)) {
+    if (poison_) fill(part, lane);
+    placement_.add(part, lane, merge);
+  }
+  for (const Span part : gaps_.cut(span)) {
+    if (poison_) fill(part, lane_of(part));
+  }
   ++counters_->segments;
   counters_->reserved_bytes += span.size();
   counters_->peak_reserved_bytes =
       std::max(counters_->peak_reserved_bytes, counters_->reserved_bytes);
 }
 
-bool Pool::remove(Span span, LaneId lane) {
-  if (!placement_.remove(span, lane)) return false;
+bool Pool::vacate(Span span, LaneId lane) {
+  if (gaps_.overlaps(span) || !placement_.covering(span, lane)) return false;
+  gaps_.add(span);
   --counters_->segments;
   counters_->reserved_bytes -= span.size();
   return true;
 }
 
+void Pool::hide_gaps() {
+  for (const Span gap : std::exchange(gaps_, {}).all()) placement_.remove(gap, lane_of(gap));
+}
+
+void Pool::show_gap(Span span, Space space) {
+  for (const Span part : gaps_.outside(span)) {
+    placement_.add(part, static_cast<LaneId>(space), true);
+    gaps_.add(part);
+  }
+}
+
 CaptureId Pool::begin_capture() {
   if (declared_) throw CaptureError("a capture is already in progress in this arena");
+  hide_gaps();
   if (!frozen(home_)) gather(0);
   counters_->capturing = 1;
   return declared_ = new_capture();
@@ -272,7 +308,12 @@ std::vector<u64> Pool::take_skipped() {
 u64 Pool::largest_free() const {
   u64 largest = 0;
   for (LaneId id = 0; id < lanes_.size(); ++id) {
-    if (lanes_[id].open && !lanes_[id].capture) largest = std::max(largest, placement_.largest(id));
+    if (!lanes_[id].open || lanes_[id].capture) continue;
+    if (gaps_.empty()) {
+      largest = std::max(largest, placement_.largest(id));
+    } else {
+      for (const Span part : free_spans(id)) largest = std::max(largest, part.size());
+    }
   }
   return largest;
 }

@@ -13,6 +13,10 @@
 // A graph keeps the addresses it captured, so what a capture allocates returns to lanes of its
 // own until the capture is released.
 //
+// A segment that is given back leaves a gap, which placement still counts as free. A block that
+// would land in a gap is refused until the caller has mapped memory there. So blocks go where they
+// would have gone without the trim, and the heap never needs more memory because of it.
+//
 // With poison on, all free memory outside those capture lanes holds the poison word.
 #pragma once
 
@@ -22,6 +26,7 @@
 #include "devices/device.h"
 #include "heap/counters.h"
 #include "heap/framework_streams.h"
+#include "heap/gaps.h"
 #include "heap/placement.h"
 
 namespace arena {
@@ -43,10 +48,18 @@ class Pool {
 
   // A node of the lane's own, or kNone.
   NodeId take(u64 bytes, LaneId lane, bool thorough = false) {
-    const NodeId found = placement_.find(bytes, lane, thorough);
-    if (!found) return kNone;
+    const NodeId found = find(bytes, lane, thorough);
+    if (!found || !mapped(found, bytes)) return kNone;
     ++lanes_[lane].taken;
     return placement_.take(found, bytes);
+  }
+  // The free node that take would use, even if the block would lie in a gap.
+  NodeId find(u64 bytes, LaneId lane, bool thorough) const {
+    const NodeId found = placement_.find(bytes, lane, false);
+    return found || !thorough ? found : placement_.find(bytes, lane, true);
+  }
+  bool mapped(NodeId found, u64 bytes) const {
+    return gaps_.empty() || !gaps_.overlaps(placement_.aim(found, bytes));
   }
   // A node from another lane, or kNone.
   NodeId borrow(u64 bytes, LaneId lane);
@@ -69,7 +82,12 @@ class Pool {
   Stream home() const { return home_; }
 
   void add(Span span, LaneId lane, bool merge);
-  bool remove(Span span, LaneId lane);
+  // Turns a segment into a gap, if all of it is free in the lane.
+  bool vacate(Span span, LaneId lane);
+  // Takes the gaps out of placement, so that blocks go only where memory is mapped.
+  void hide_gaps();
+  void show_gap(Span span, Space space);
+  const Gaps& gaps() const { return gaps_; }
 
   // Between these two, every allocation belongs to the capture, on whichever stream.
   CaptureId begin_capture();
@@ -102,7 +120,7 @@ class Pool {
   void for_each_free(Visit visit) {
     for (LaneId lane = 0; lane < lanes_.size(); ++lane) {
       if (!lanes_[lane].open || lanes_[lane].capture) continue;
-      for (const NodeId node : placement_.free_nodes(lane)) visit(span(node), stream_of(lane));
+      for (const Span part : free_spans(lane)) visit(part, stream_of(lane));
       lanes_[lane].stamp = ++clock_;
     }
   }
@@ -128,6 +146,8 @@ class Pool {
   CaptureId name_capture(u64 number);
   LaneId find_lane(Stream stream, Space space, CaptureId capture);
   LaneId open_lane(Stream stream, Space space, CaptureId capture);
+  std::vector<Span> free_spans(LaneId lane) const;  // without the gaps
+  LaneId lane_of(Span free) const;
   bool owned(LaneId lane) const;
   bool lends(LaneId donor, LaneId lane) const;
   bool follow(LaneId lane, LaneId donor);
@@ -139,6 +159,7 @@ class Pool {
   const bool poison_;
   FrameworkStreams frameworks_;
   Placement placement_;
+  Gaps gaps_;  // each lies within one free node, which is not a capture's
   std::vector<Lane> lanes_;
   LaneId recent_ = 0;
   u64 clock_ = 0;

@@ -18,8 +18,19 @@ std::optional<Span> Ranges::prepare(u64 size, Stream stream, Space space) {
   const LaneId lane = heap_.pool.lane_for(stream, space);
   heap_.recycler.collect(true);
   heap_.pool.gather(lane);
-  const NodeId node = heap_.pool.placement().find(heap_.footprint(size), lane, true);
-  return node ? std::optional(heap_.pool.span(node)) : std::nullopt;
+  const u64 bytes = heap_.footprint(size);
+  const NodeId node = heap_.pool.find(bytes, lane, true);
+  if (!node || !heap_.pool.mapped(node, bytes)) return std::nullopt;
+  return heap_.pool.placement().aim(node, bytes);
+}
+
+std::optional<Span> Ranges::aim(u64 size, Stream stream, Space space) {
+  const HeapLock lock(heap_);
+  const LaneId lane = heap_.pool.lane_for(stream, space);
+  if (heap_.usable()) heap_.pool.gather(lane);
+  const u64 bytes = heap_.footprint(size);
+  const NodeId node = heap_.pool.find(bytes, lane, true);
+  return node ? std::optional(heap_.pool.placement().aim(node, bytes)) : std::nullopt;
 }
 
 u64 Ranges::free_below(u64 end, Stream stream, Space space) {
@@ -46,7 +57,7 @@ std::vector<Span> Ranges::withdraw(const std::vector<Span>& spans, Space space, 
     const std::vector<Span> held = heap_.held_spans();
     u64 bytes = 0;
     for (const Span span : spans) {
-      if (bytes >= enough || overlaps_any(span, held) || !heap_.pool.remove(span, lane)) continue;
+      if (bytes >= enough || overlaps_any(span, held) || !heap_.pool.vacate(span, lane)) continue;
       if (heap_.sanitizer) {
         heap_.sanitizer->check_free(span, heap_.own_stream, 0);
         heap_.sanitizer->forget(span);
@@ -63,6 +74,21 @@ std::vector<Span> Ranges::withdraw(const std::vector<Span>& spans, Space space, 
   const HeapLock lock(heap_);
   heap_.device->release(fence);
   return taken;
+}
+
+void Ranges::hide_gaps() {
+  const HeapLock lock(heap_);
+  heap_.pool.hide_gaps();
+}
+
+bool Ranges::show_gaps(const std::vector<Span>& spans, Space space) {
+  const HeapLock lock(heap_);
+  if (!heap_.usable() || !heap_.pool.may_unmap()) {
+    heap_.pool.hide_gaps();
+    return false;
+  }
+  for (const Span span : spans) heap_.pool.show_gap(span, space);
+  return true;
 }
 
 bool Ranges::add_framework_stream(Stream stream, bool lasting) {

@@ -9,13 +9,19 @@ class Ranges {
  public:
   explicit Ranges(HeapState& heap) : heap_(heap) {}
 
-  // Recycles and merges what it can, and returns free memory with room for a block of `size`.
+  // Recycles and merges what it can, and returns where a block of `size` would go, if there is
+  // room.
   std::optional<Span> prepare(u64 size, Stream stream, Space space);
+  // Where that block would go if the gaps were refilled.
+  std::optional<Span> aim(u64 size, Stream stream, Space space);
   u64 footprint(u64 size) const { return heap_.footprint(size); }
   u64 free_below(u64 end, Stream stream, Space space);
   void add(Span span, Stream stream, Space space, bool merge);
   // Takes out those of `spans` that are idle, up to `enough` bytes, once no stream uses them.
   std::vector<Span> withdraw(const std::vector<Span>& spans, Space space, u64 enough);
+  // Withdrawn spans are gaps, which pool.h explains. None is shown during a capture.
+  void hide_gaps();
+  bool show_gaps(const std::vector<Span>& spans, Space space);
   // A framework's allocation on a CUDA stream fails until this call has named the stream. It is
   // `lasting` if it cannot be destroyed. False if it was known already.
   bool add_framework_stream(Stream stream, bool lasting);

@@ -53,6 +53,7 @@ def test_the_address_range_is_replaced_when_trimming_has_used_it_up():
         engine.source.limit = 1 << 29  # a region of 1 GiB
         held, regions = engine.take(64 * MIB, private=True)[0], set()
         for _ in range(40):
+            engine.segments.grow(64 * MIB, engine.stream.handle, True, False, use_gaps=False)
             block, address = engine.take(64 * MIB, private=True)
             regions.add(engine.segments.space.at(address).region)
             ctypes.memset(address + 64 * MIB - 1, 1, 1)
