@@ -51,7 +51,7 @@ constexpr ListId list_of(u32 scope) { return kFirstScopeList + scope; }
 //
 //   live_bytes, live_blocks, pinned_bytes and survivors are sums over the live blocks
 //   quarantined_bytes is the sum over the nodes of the blocks in quarantine
-//   reserved_bytes is the sum over all of the pool's nodes, free and taken
+//   reserved_bytes is the sum over all of the pool's nodes, free and taken, less its gaps
 //   a live block lies inside its node, and no two blocks have the same node
 //   a block in a scope's list is live, and that scope is open
 //   by_address has exactly the blocks with kByAddress

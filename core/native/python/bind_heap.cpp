@@ -142,6 +142,9 @@ void bind(nb::class_<Captures> captures) {
 
 void bind(nb::class_<Ranges> ranges) {
   ranges.def("prepare", &Ranges::prepare)
+      .def("aim", &Ranges::aim)
+      .def("hide_gaps", &Ranges::hide_gaps)
+      .def("show_gaps", &Ranges::show_gaps)
       .def("footprint", &Ranges::footprint)
       .def("free_below", &Ranges::free_below)
       .def("add", &Ranges::add, Unlocked())

@@ -37,7 +37,7 @@ class Mirror:
     def _unmap(self, mappings: list[Mapping]) -> None:
         self.space.discard(mappings)
         if mappings:
-            self._regions = {at: region for at, region in self._regions.items() if region.ends}
+            self._regions = {at: region for at, region in self._regions.items() if region.spans}
 
     def local(self, address: int) -> int:
         """Return where one of the broker's addresses is here, or 0."""
