@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,26 +14,51 @@ DEBUG_HINT = "for the lines involved, use debug=True or `arena-broker run --debu
 _FIGURE = re.compile(r"0x[0-9a-f]+|-?\d[\d,.]*( ?([KMGT]iB|bytes?|B)\b)?")
 
 
+def printable(text: str) -> str:
+    """Write control characters as escapes, so that a terminal shows them and does not obey them."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 class Frame(NamedTuple):
     file: str
     line: int
     function: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line} in {self.function}"
+        return printable(f"{self.file}:{self.line} in {self.function}")
 
 
 Place = tuple[Frame, ...]  # innermost first; empty if unknown
+
+
+class LibraryCall(tuple[Frame, ...]):
+    """A place where the user's code has called a library. ``inside`` is the library's own line."""
+
+    inside: Frame
+
+
+def library_line(place: Place) -> Frame | None:
+    return place.inside if isinstance(place, LibraryCall) else None
+
+
+def frames_of(place: Place) -> tuple[Frame, ...]:
+    """Return the library's line, if there is one, and then the user's."""
+    return (place.inside, *place) if isinstance(place, LibraryCall) else place
+
+
+def _with_source(heading: str, frame: Frame) -> list[str]:
+    source = linecache.getline(frame.file, frame.line).strip().expandtabs()
+    return [f"{heading} {frame}", *([f"      {printable(source)}"] if source else [])]
 
 
 def format_place(label: str, place: Place) -> list[str]:
     """Return the lines of a report that show one place."""
     if not place:
         return []
-    source = linecache.getline(place[0].file, place[0].line).strip()
+    inside = library_line(place)
     return [
-        f"  {label} at {place[0]}",
-        *([f"      {source}"] if source else []),
+        *_with_source(f"  {label} at", place[0]),
+        *(_with_source("    inside", inside) if inside else []),
         # A comprehension has a frame of its own, on its caller's line.
         *(f"    called from {outer}" for inner, outer in pairwise(place) if inner[:2] != outer[:2]),
     ]
@@ -63,6 +88,7 @@ class Finding:
         used: The bad use; for a raw write, which nothing can intercept, where it was noticed.
         bytes_per_step: How fast a leak grows.
         count: How many times the bug was met. The other fields describe the first time.
+        test: The pytest test that was running when it was first met.
     """
 
     kind: str
@@ -75,18 +101,40 @@ class Finding:
     used: Place = ()
     bytes_per_step: float | None = None
     count: int = 1
+    test: str = field(default="", compare=False)
 
     @property
     def signature(self) -> tuple[object, ...]:
-        """Equal for the same bug met again, whatever the step, the sizes and the addresses."""
-        what = "" if self.kind == "leak" else _FIGURE.sub("", self.summary)
-        return self.kind, what, self.allocated, self.reclaimed, self.used
+        """Equal for the same bug met again, whatever the step, the sizes and the addresses.
+
+        Where a raw write is noticed, and which of a library's lines reads an array, are chance.
+        """
+        rest: object
+        if self.kind == "leak":
+            rest = ()
+        elif not self.allocated:
+            rest = _FIGURE.sub("", self.summary), self.reclaimed, self.used
+        elif self.kind == "overrun":
+            rest = (self.offset or 0) < 0
+        elif self.kind == "stale-write":
+            rest = self.reclaimed
+        else:
+            rest = self.used
+        return self.kind, frames_of(self.allocated), rest
+
+    @property
+    def label_of_use(self) -> str:
+        """What a report calls the place ``used``."""
+        return {"use-after-free": "used", "uninitialised-read": "read"}.get(self.kind, "noticed")
 
     def as_dict(self) -> dict[str, object]:
-        """Return the fields in a form that JSON can hold."""
+        """Return the fields in a form that JSON can hold, and the library's line of each place."""
+        places = {name: value for name, value in vars(self).items() if isinstance(value, tuple)}
+        inside = {name: library_line(place) for name, place in places.items()}
         return {
-            name: [frame._asdict() for frame in value] if isinstance(value, tuple) else value
-            for name, value in vars(self).items()
+            **vars(self),
+            **{name: [frame._asdict() for frame in place] for name, place in places.items()},
+            "inside": {name: frame._asdict() for name, frame in inside.items() if frame},
         }
 
     def __str__(self) -> str:
@@ -95,10 +143,12 @@ class Finding:
         if self.used and self.used == self.reclaimed and not stale_use:
             lines.append("  noticed there too")
         else:
-            label = {"use-after-free": "used", "uninitialised-read": "read"}.get(self.kind)
-            lines += format_place(label or "noticed", self.used)
+            lines += format_place(self.label_of_use, self.used)
         if stale_use and not lines:
             lines.append(f"  {DEBUG_HINT}")
+        if self.test:
+            lines.append(f"  during {printable(self.test)}")
         if self.count > 1:
             lines.append(f"  seen {self.count:,} times")
-        return "\n".join([f"{self.kind}: {self.summary}", *lines])
+        summary = "\n".join(map(printable, self.summary.split("\n")))
+        return "\n".join([f"{self.kind}: {summary}", *lines])

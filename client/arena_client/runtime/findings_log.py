@@ -2,39 +2,36 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
 import os
-import site
-import sysconfig
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from arena_core._native import Sites
+from arena_client.runtime.call_sites import new_sites
+from arena_client.runtime.suppressions import Suppressions
 from arena_core.engine import holder_by_lifetime
 from arena_core.errors import CorruptionError
-from arena_core.findings import Finding, Frame, Place
+from arena_core.findings import Finding, Frame, LibraryCall, Place
 from arena_core.records import BlockInfo, Corruption, Leak
 from arena_core.sizes import format_size
 
 _log = logging.getLogger("arena")
 
-_OWN_PACKAGES = ("arena_client", "arena_core", "arena_cli")
 _MOST_FINDINGS = 1000
 _MOST_SHOWN = 5
 
 
-def _new_sites() -> Sites:
-    specs = filter(None, map(importlib.util.find_spec, _OWN_PACKAGES))
-    own = [os.path.dirname(spec.origin) + os.sep for spec in specs if spec.origin]
-    paths = sysconfig.get_paths()
-    # Launchers and contextlib's wrappers are left out of reported stacks too.
-    own += [os.path.join(paths["stdlib"], name) for name in ("contextlib.py", "runpy.py")]
-    own += [os.path.join(paths["scripts"], "arena-broker"), "<frozen "]
-    folders = [paths[name] for name in ("stdlib", "purelib", "platlib", "scripts")]
-    folders += [*site.getsitepackages(), site.getusersitepackages()]
-    return Sites(own, [*(folder + os.sep for folder in folders), "<__array_function__"])
+def death_of(block: BlockInfo) -> str:
+    """Say how a block ended, to follow "it was". A framework's user never calls ``free()``."""
+    if block.fate == "dropped":
+        return "freed by the loss of its last reference, or by a resize"
+    return f"reclaimed by {block.cause}"
+
+
+def _noun(block: BlockInfo) -> str:
+    array = block.framework or block.fate == "dropped"
+    return f"{'an array' if array else 'a block'} of {block.size} bytes"
 
 
 class FindingsLog:
@@ -43,13 +40,13 @@ class FindingsLog:
     Attributes:
         listeners: Each is called at once with every new finding, on the thread that found it.
             A finding's count and a leak's figures may change later; ``found`` has the latest.
-        suppressed: How many distinct findings were suppressed.
+        suppressions: Decides which findings and mentions are dropped. Logs may share one.
     """
 
     def __init__(self) -> None:
-        self.sites = _new_sites()
+        self.sites = new_sites()
         self.listeners: list[Callable[[Finding], None]] = []
-        self.suppressed = 0
+        self.suppressions = Suppressions()
         self._found: dict[object, Finding] = {}  # by signature
         self._mentions: dict[object, Finding] = {}
         self._unraised: list[Finding] = []
@@ -74,7 +71,11 @@ class FindingsLog:
         self.show(findings)
 
     def place(self, site_number: int) -> Place:
-        return tuple(Frame(*frame) for frame in self.sites.frames(site_number))
+        place = tuple(Frame(*frame) for frame in self.sites.frames(site_number))
+        if inside := self.sites.library_frame(site_number):
+            place = LibraryCall(place)
+            place.inside = Frame(*inside)
+        return place
 
     def name_holder(self, block: BlockInfo) -> str:
         place = self.place(block.born_site)
@@ -100,12 +101,12 @@ class FindingsLog:
         offset: int | None = None,
     ) -> Finding:
         """Describe a read of ``block`` at a site. ``reader`` names an operator, if one is known."""
-        which = f"a block of {block.size} bytes was read" + (f" by {reader}" if reader else "")
+        which = f"{_noun(block)} was read" + (f" by {reader}" if reader else "")
         if kind == "uninitialised-read":
             summary = f"{which} before it was written"
             block = block._replace(died_site=0)
         else:
-            summary = f"{which} after it was reclaimed by {block.cause}"
+            summary = f"{which} after it was {death_of(block)}"
         return self._about(kind, summary, block, site_number, offset)
 
     def corruption(self, found: Corruption) -> Finding:
@@ -113,15 +114,13 @@ class FindingsLog:
         if not block:
             summary = f"free memory at {found.address:#x} was written to"
             return Finding("stale-write", summary, used=self.place(found.site))
-        offset, which = found.address - block.address, f"a block of {block.size} bytes"
+        offset, which = found.address - block.address, _noun(block)
         if not found.overrun:
-            summary = (
-                f"{which} was written at offset {offset} after it was reclaimed by {block.cause}"
-            )
+            summary = f"{which} was written at offset {offset} after it was {death_of(block)}"
             return self._about("stale-write", summary, block, found.site, offset)
         side = "before its start" if offset < 0 else "past its end"
         summary = f"{which} was written {side}, at offset {offset}"
-        if block.fate != "live":
+        if block.fate not in ("live", "dropped"):
             summary += f"; it was reclaimed by {block.cause}"
         return self._about("overrun", summary, block, found.site, offset)
 
@@ -138,6 +137,12 @@ class FindingsLog:
 
         A repeat raises the first one's count. A repeat of a leak replaces its figures.
         """
+        return not self.suppressions.apply_to(finding) and self._record(finding)
+
+    def _record(self, finding: Finding) -> bool:
+        # pytest keeps "path::name (phase)" there, so the processes that a test starts see it too.
+        if test := os.environ.get("PYTEST_CURRENT_TEST"):
+            finding = replace(finding, test=test.rsplit(" (", 1)[0])
         self._mentions.pop(finding.signature, None)
         if not _merge(self._found, finding):
             return False
@@ -147,12 +152,16 @@ class FindingsLog:
 
     def mention(self, finding: Finding) -> bool:
         """Record a remark as ``note`` records a finding, without calling the listeners."""
-        return finding.signature not in self._found and _merge(self._mentions, finding)
+        if finding.signature in self._found or self.suppressions.apply_to(finding):
+            return False
+        return _merge(self._mentions, finding)
 
     def add(self, corruptions: list[Corruption]) -> None:
         """Keep corruptions for the next ``raise_unraised``."""
         for finding in map(self.corruption, corruptions):
-            self.note(finding)
+            if self.suppressions.apply_to(finding):
+                continue
+            self._record(finding)
             if len(self._unraised) < _MOST_FINDINGS:
                 self._unraised.append(finding)
 
@@ -173,7 +182,9 @@ def _merge(known: dict[object, Finding], finding: Finding) -> bool:
     """Add a finding or fold it into its first occurrence, and return whether it was added."""
     signature = finding.signature
     if first := known.get(signature):
-        count = first.count + finding.count
-        known[signature] = finding if finding.kind == "leak" else replace(first, count=count)
+        if finding.kind == "leak":
+            known[signature] = replace(finding, test=first.test)
+        else:
+            known[signature] = replace(first, count=first.count + finding.count)
         return False
     return len(known) < _MOST_FINDINGS and known.setdefault(signature, finding) is finding

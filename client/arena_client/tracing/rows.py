@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from arena_client.runtime.base import Runtime
 from arena_client.tracing.format import COLUMNS, VERSION
-from arena_core.findings import Finding, Place
+from arena_core.findings import Finding, Place, frames_of
 
 ALLOC, FREE, STEP, GROW, SHRINK = range(5)  # TraceEvent::Kind
 Event = tuple[int, int, int, int, int]  # kind, block, address, size, site
@@ -32,7 +32,8 @@ class Rows:
         self._last_id = 0
         self._segments: set[int] = set()
         self._sites = {0}
-        self._findings: dict[int, Finding] = {}  # by identity, which is quick to look up
+        self._findings: set[object] = set()  # signatures
+        self._leaks: dict[object, Finding] = {}
         about = {
             "name": runtime.session.terms.name,
             "device": runtime.device.name,
@@ -69,27 +70,36 @@ class Rows:
                 add(f"shrink,,{size},{address},,\n")
 
     def _add_site(self, site: int) -> None:
-        frames = self._frames(self._log.place(site))
+        frames = self._frames(frames_of(self._log.place(site)))
         self._pending.append(f"site,{site},,,,{_cell({'frames': frames})}\n")
         self._sites.add(site)
 
     def add_findings(self, findings: Iterable[Finding]) -> None:
-        for finding in [each for each in findings if id(each) not in self._findings]:
-            self._findings[id(finding)] = finding
-            places = {
-                "allocated": finding.allocated,
-                "viewed": finding.viewed if finding.viewed != finding.allocated else (),
-                "reclaimed": finding.reclaimed,
-                "used" if finding.kind == "use-after-free" else "noticed": finding.used,
-            }
-            record = {
-                "kind": finding.kind,
-                "summary": finding.summary,
-                "places": {label: self._frames(place) for label, place in places.items() if place},
-            }
-            self._pending.append(f"finding,,,,,{_cell(record)}\n")
+        """Add those that are new. A leak's figures keep changing, so its row waits for the end."""
+        for finding in findings:
+            if finding.kind == "leak":
+                self._leaks[finding.signature] = finding
+            elif finding.signature not in self._findings:
+                self._findings.add(finding.signature)
+                self._add_finding(finding)
+
+    def _add_finding(self, finding: Finding) -> None:
+        places = {
+            "allocated": finding.allocated,
+            "viewed": finding.viewed if finding.viewed != finding.allocated else (),
+            "reclaimed": finding.reclaimed,
+            finding.label_of_use: finding.used,
+        }
+        record = {
+            "kind": finding.kind,
+            "summary": finding.summary,
+            "places": {label: self._frames(place) for label, place in places.items() if place},
+        }
+        self._pending.append(f"finding,,,,,{_cell(record)}\n")
 
     def add_end(self) -> None:
+        for leak in self._leaks.values():
+            self._add_finding(leak)
         self._pending.append("end,,,,,\n")
 
     def _frames(self, place: Place) -> list[dict[str, object]]:

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <string_view>
+#include <utility>
 
 namespace nb = nanobind;
 
@@ -22,13 +23,15 @@ int instruction_of(PyFrameObject* frame) {
 #endif
 }
 
-bool starts_with_any(std::string_view path, const std::vector<std::string>& prefixes) {
-  return std::any_of(prefixes.begin(), prefixes.end(), [&](const std::string& prefix) {
-    return path.substr(0, prefix.size()) == prefix;
-  });
-}
-
 }  // namespace
+
+Sites::Sites(const Prefixes& own, const Prefixes& libraries, const Prefixes& wrappers) : sites_(1) {
+  for (const std::string& prefix : own) prefixes_.emplace_back(prefix, Origin::kOwn);
+  for (const std::string& prefix : libraries) prefixes_.emplace_back(prefix, Origin::kLibrary);
+  for (const std::string& prefix : wrappers) prefixes_.emplace_back(prefix, Origin::kWrapper);
+  std::stable_sort(prefixes_.begin(), prefixes_.end(),
+                   [](const auto& a, const auto& b) { return a.first.size() > b.first.size(); });
+}
 
 size_t Sites::Hash::operator()(const void* pointer) const {
   return (reinterpret_cast<u64>(pointer) * kMixer) >> 32;
@@ -44,13 +47,17 @@ size_t Sites::Hash::operator()(const Stack& stack) const {
 
 Sites::Origin Sites::origin_of(PyCodeObject* code) {
   const auto known = origins_.find(code);
-  if (known != origins_.end()) return known->second;
-  const char* path = PyUnicode_AsUTF8(code->co_filename);
-  if (!path) PyErr_Clear();
-  const Origin origin = !path                               ? Origin::kUser
-                        : starts_with_any(path, own_)       ? Origin::kOwn
-                        : starts_with_any(path, libraries_) ? Origin::kLibrary
-                                                            : Origin::kUser;
+  return known != origins_.end() ? known->second : learn_origin(code);
+}
+
+Sites::Origin Sites::learn_origin(PyCodeObject* code) {
+  const char* text = PyUnicode_AsUTF8(code->co_filename);
+  if (!text) PyErr_Clear();
+  const std::string_view path = text ? text : "";
+  const auto prefix = std::find_if(prefixes_.begin(), prefixes_.end(), [&](const auto& each) {
+    return path.substr(0, each.first.size()) == each.first;
+  });
+  const Origin origin = prefix == prefixes_.end() ? Origin::kUser : prefix->second;
   if (origins_.size() < kMaxEntries) {
     origins_.emplace(code, origin);
     codes_.push_back(nb::borrow(reinterpret_cast<PyObject*>(code)));
@@ -60,24 +67,29 @@ Sites::Origin Sites::origin_of(PyCodeObject* code) {
 
 Sites::Stack Sites::walk() {
   Stack stack;
+  Place &library = stack[kDepth], wrapper;
   size_t depth = 0;
   PyFrameObject* frame = PyThreadState_GetFrame(PyThreadState_Get());
-  while (frame && depth < kDepth) {
+  while (frame) {
     PyCodeObject* code = PyFrame_GetCode(frame);
     Py_DECREF(code);  // the frame is running, so it keeps its code alive
     const Origin origin = origin_of(code);
     if (origin == Origin::kUser) {
       stack[depth++] = {code, instruction_of(frame)};
+      if (depth == kDepth) break;
     } else if (depth) {
       break;
-    } else if (origin == Origin::kLibrary && !stack[0].code) {
-      stack[0] = {code, instruction_of(frame)};
+    } else if (origin == Origin::kLibrary && !library.code) {
+      library = {code, instruction_of(frame)};
+    } else if (origin == Origin::kWrapper && !wrapper.code) {
+      wrapper = {code, instruction_of(frame)};
     }
     PyFrameObject* caller = PyFrame_GetBack(frame);
     Py_DECREF(frame);
     frame = caller;
   }
   Py_XDECREF(frame);
+  if (!depth) stack[0] = library.code ? std::exchange(library, {}) : wrapper;
   return stack;
 }
 
@@ -115,15 +127,22 @@ SiteId Sites::learn(const Stack& stack) {
   return numbers_[stack] = entry->second;
 }
 
-std::vector<std::tuple<nb::object, int, nb::object>> Sites::frames(SiteId site) const {
-  std::vector<std::tuple<nb::object, int, nb::object>> found;
+Sites::Frame Sites::describe(Place place) {
+  return {nb::borrow(place.code->co_filename), place.position, nb::borrow(place.code->co_name)};
+}
+
+std::vector<Sites::Frame> Sites::frames(SiteId site) const {
+  std::vector<Frame> found;
   if (site >= sites_.size()) return found;
-  for (const Place place : Stack(sites_[site])) {
-    if (!place.code) break;
-    found.emplace_back(nb::borrow(place.code->co_filename), place.position,
-                       nb::borrow(place.code->co_name));
+  for (size_t depth = 0; depth < kDepth && sites_[site][depth].code; ++depth) {
+    found.push_back(describe(sites_[site][depth]));
   }
   return found;
+}
+
+std::optional<Sites::Frame> Sites::library_frame(SiteId site) const {
+  if (site >= sites_.size() || !sites_[site][kDepth].code) return std::nullopt;
+  return describe(sites_[site][kDepth]);
 }
 
 }  // namespace arena
