@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import dataclasses
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from arena_client.debug.locate import Subject, locate
 from arena_client.debug.nan_scan import Array, NanCounts, Tally, count_nans
 from arena_client.memory.handles import handle_of
 from arena_client.runtime.base import Runtime
+from arena_client.runtime.findings_log import death_of
 from arena_client.runtime.owner import Owner
 from arena_core.access import Extent
 from arena_core.errors import ArenaError
@@ -77,6 +79,15 @@ def explain(runtime: Runtime, subject: Any) -> Explanation:
     return dataclasses.replace(report, asked=runtime.log.place(runtime.site()))
 
 
+def explain_in_any(runtimes: Sequence[Runtime], subject: Any) -> Explanation:
+    """Ask the arena that holds the subject. With none, the subject's values may still tell."""
+    found = locate(subject)
+    if not runtimes:
+        return Explanation("unknown", f"{found.label} is in no arena, since this process has none")
+    holders = (each for each in runtimes if _Inquiry(each, found).holds_it())
+    return explain(next(holders, None) or max(runtimes, key=lambda each: each.debug), subject)
+
+
 class _Inquiry:
     def __init__(self, runtime: Runtime, subject: Subject) -> None:
         self._runtime = runtime
@@ -107,6 +118,17 @@ class _Inquiry:
         return dataclasses.replace(report, related=alternatives or report.related)
 
     # Which block it is.
+
+    def holds_it(self) -> bool:
+        if (storage := self._subject.storage) is not None:
+            return handle_of(storage).owner.session is self._runtime.session
+        if self._subject.on_gpu not in (None, self._on_gpu):
+            return False
+        return any(map(self._contains_it, self._candidates())) or bool(self._beside_a_block())
+
+    def _contains_it(self, block: BlockInfo) -> bool:
+        """A block's id alone does not say, since each arena numbers its own."""
+        return 0 <= (self._subject.base or self._low) - block.address < max(block.size, 1)
 
     def _candidates(self) -> list[BlockInfo]:
         """Return the blocks that it could belong to, the likeliest first."""
@@ -260,7 +282,7 @@ class _Inquiry:
 
 
 def _dead(block: BlockInfo) -> str:
-    return f"a block of {block.size} bytes that was reclaimed by {block.cause}"
+    return f"a block of {block.size} bytes that was {death_of(block)}"
 
 
 def _alive(block: BlockInfo) -> str:

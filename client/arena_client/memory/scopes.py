@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from arena_client.memory import imports
-from arena_client.memory.handles import using
-from arena_client.memory.storage import Storage
+from arena_client.memory import kept_arrays
 from arena_client.runtime.base import Runtime
 from arena_client.runtime.scope_state import ScopeState
 from arena_core.errors import BrokerUnavailableError, CaptureError, ScopeError
@@ -33,27 +31,16 @@ class Scope:
     def keep(self, *storages: Any) -> Any:
         """Move storages to the enclosing scope at exit. Return the storage, or a tuple of them.
 
-        Under ``reclaim=True`` they may also be the framework's own arrays.
+        Under ``reclaim=True`` they may also be the framework's own arrays. Lists, tuples and
+        dicts are searched for them, to any depth.
         """
         self._runtime.require_open()
         if not self._state.open:
             raise ScopeError("keep() needs a scope that is open")
-        for block in [self._block_of(each) for each in storages]:
+        for block in kept_arrays.blocks_of(self._runtime, storages):
             if block:
                 self._runtime.heap.scopes.keep(self._state.id, block)
         return storages[0] if len(storages) == 1 else storages
-
-    def _block_of(self, kept: Any) -> int:
-        runtime = self._runtime
-        if not isinstance(kept, Storage):
-            found = runtime.heap.reports.blocks_at(imports.address_of(kept))
-            if live := [block.id for block in found if block.fate == "live"]:
-                return live[0]
-            raise ValueError("that array's memory is not a live block of this arena")
-        with using(kept, "keep()") as this:
-            if this.owner.session is not runtime.session:
-                raise ValueError("that storage belongs to another arena")
-            return this.block if this.owner is runtime else 0  # scopes ignore attached arrays
 
     def close(self) -> None:
         """Leave the scope now. Closing it again does nothing."""

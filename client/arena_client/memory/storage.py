@@ -102,10 +102,14 @@ class Storage(_Native):
             dtype = self.dtype if this.typed else None
             return _native.part(self, part.offset - this.offset, part.nbytes, (length,), dtype)
 
-    def pin(self) -> None:
-        """Protect the block from every reclaim until a matching ``unpin()``."""
+    def pin(self) -> _Pin:
+        """Protect the block from every reclaim until a matching ``unpin()``.
+
+        ``with storage.pin():`` makes that call at the end of its body.
+        """
         with using(self, "pin()") as this:
             this.owner.heap.pin(this.block)
+        return _Pin(self)
 
     def unpin(self) -> None:
         """Undo one ``pin()``. After the last, a ``free()`` made meanwhile takes effect."""
@@ -141,6 +145,24 @@ class Storage(_Native):
 
 
 _native.set_storage_exporter(Storage.numpy)
+
+
+class _Pin:
+    """A pin that has been made. It is undone only if it is used in a ``with`` statement."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._entered = False
+
+    def __enter__(self) -> Storage:
+        if self._entered:
+            raise ValueError("a pin is entered once; call pin() again")
+        self._entered = True
+        return self._storage
+
+    def __exit__(self, *_: object) -> None:
+        if self._storage.alive:  # the arena may have closed
+            self._storage.unpin()
 
 
 def _check_out(this: Handle, out: Any) -> np.ndarray[Any, Any]:

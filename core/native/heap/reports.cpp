@@ -26,6 +26,13 @@ std::vector<BlockInfo> Reports::blocks_at(u64 address) {
   return found;
 }
 
+BlockId Reports::framework_block(u64 start) {
+  const HeapLock lock(heap_);
+  const auto entry = heap_.by_address.find(start);
+  if (entry == heap_.by_address.end()) return 0;
+  return heap_.blocks[entry->second].fate == Fate::kLive ? heap_.describe(entry->second).id : 0;
+}
+
 std::vector<BlockInfo> Reports::live_blocks() {
   const HeapLock lock(heap_);
   std::vector<BlockInfo> found;

@@ -10,6 +10,7 @@ class Reports {
   explicit Reports(HeapState& heap) : heap_(heap) {}
 
   std::vector<BlockInfo> blocks_at(u64 address);
+  BlockId framework_block(u64 start);  // the live one that begins there, or 0; takes no search
   std::vector<BlockInfo> live_blocks();
   std::vector<BlockInfo> stale_blocks();  // dead, yet still held by a raw view or a framework
   Counters counters();
