@@ -6,6 +6,7 @@ Every pytest run loads this, so it starts nothing until a test asks for the fixt
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -155,3 +156,26 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     if (watch := item.stash.get(_WATCH, None)) and (report := watch.report_new()):
         pytest.fail(report, pytrace=False)
     return result
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, object, object]:
+    """Under ``run --debug``, check memory after each test, so that a finding names it."""
+    __tracebackhide__ = True
+    try:
+        return (yield)
+    finally:
+        if "arena_cli.run" in sys.modules:
+            _check_the_arenas_of_run(item)
+
+
+def _check_the_arenas_of_run(item: pytest.Item) -> None:
+    from arena_client.runtime.base import existing_runtimes
+    from arena_core.errors import ArenaError
+
+    for runtime in existing_runtimes():
+        if runtime.debug and runtime.log.quiet and runtime.heap.usable:
+            with pytest.MonkeyPatch.context() as patch, contextlib.suppress(ArenaError):
+                patch.setenv("PYTEST_CURRENT_TEST", f"{item.nodeid} (teardown)")
+                runtime.engine.check(0)
+                runtime.collect_findings()
