@@ -15,6 +15,7 @@ from arena_client import aio
 from arena_client.arena import Arena
 from arena_client.buffers.attaching import AttachedBuffer
 from arena_client.connecting import connect
+from arena_client.debug.anywhere import explain
 from arena_client.memory.scopes import Capture, Scope
 from arena_client.memory.storage import Storage, require_live
 from arena_client.runtime.stats import Stats
@@ -64,6 +65,7 @@ __all__ = [
     "VersionError",
     "aio",
     "connect",
+    "explain",
     "require_live",
     "spawn",
 ]

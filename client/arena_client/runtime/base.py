@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("arena")
 
+_runtimes: weakref.WeakKeyDictionary[Runtime, None] = weakref.WeakKeyDictionary()
+
 
 class Runtime(Owner):
     """The state behind an Arena. Storages and hooks keep it alive; collecting it closes the arena.
@@ -62,6 +64,7 @@ class Runtime(Owner):
             attend=Runtime.raise_findings,
         )
         listener.start()
+        _runtimes[self] = None
         if self.debug:
             at_exit = partial(_check_at_exit, weakref.ref(self))
             atexit.register(at_exit)
@@ -197,6 +200,11 @@ class Runtime(Owner):
             if self.debug:
                 self.resources.on_close.append(self.check_unclosed)
             self.listener.close_soon()
+
+
+def existing_runtimes() -> list[Runtime]:
+    """Return this process's runtimes, closed ones included, the newest first."""
+    return [runtime for reference in reversed(_runtimes.keyrefs()) if (runtime := reference())]
 
 
 def _check_at_exit(reference: weakref.ref[Runtime]) -> None:

@@ -111,7 +111,7 @@ bool Heap::disown(Slot slot, SiteId site) {
   const bool framework = block.flags & kFramework;
   block.flags &= ~(kFramework | kByAddress);
   if (block.fate == Fate::kLive) {
-    request_end(slot, framework ? Fate::kFreed : Fate::kDropped, site);
+    request_end(slot, Fate::kDropped, site);
   } else if (framework && !heap_.closed) {
     ++heap_.counters->stale_frees;
     heap_.recycler.last_view_gone(slot);

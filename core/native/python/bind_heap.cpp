@@ -190,6 +190,7 @@ void bind(nb::class_<Reports> reports) {
              return events;
            })
       .def("blocks_at", [](Reports& self, u64 at) { return describe(self.blocks_at(at)); })
+      .def("framework_block", &Reports::framework_block)
       .def("live_blocks", [](Reports& self) { return describe(self.live_blocks()); })
       .def("stale_blocks", [](Reports& self) { return describe(self.stale_blocks()); })
       .def("counters",

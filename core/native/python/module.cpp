@@ -1,5 +1,6 @@
 // arena_core._native. Its Python interface is described in arena_core/_native.pyi.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -75,8 +76,9 @@ NB_MODULE(_native, module) {
   bind_torch_cpu_hook(module);
   module.def("dlpack_source", dlpack_source);
   nb::class_<Sites>(module, "Sites")
-      .def(nb::init<std::vector<std::string>, std::vector<std::string>>())
+      .def(nb::init<Sites::Prefixes, Sites::Prefixes, Sites::Prefixes>())
       .def("here", &Sites::here)
       .def_static("lend", &Sites::lend)
-      .def("frames", &Sites::frames);
+      .def("frames", &Sites::frames)
+      .def("library_frame", &Sites::library_frame);
 }

@@ -85,7 +85,7 @@ class Model:
 
     def drop(self, block):
         if block.framework or block.fate == "live":
-            self.free(block, "freed" if block.framework else "dropped")
+            self.free(block, "dropped")
         block.owned = block.framework = False
 
     def unpin(self, block):

@@ -3,5 +3,6 @@
 from __future__ import annotations
 
 from arena_cli.run.feature import Feature
+from arena_cli.run.features.steering import Steering
 
-FEATURES: tuple[type[Feature], ...] = ()
+FEATURES: tuple[type[Feature], ...] = (Steering,)
