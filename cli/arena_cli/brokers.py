@@ -39,12 +39,18 @@ def new_parser(command: str, description: str | None) -> argparse.ArgumentParser
     return parser
 
 
-def find(given: str | None) -> list[Path]:
-    """Return the socket that was named, or else those of all the running brokers."""
+def find(given: str | None, *, private: bool = False) -> list[Path]:
+    """Return the socket that was named, or else those of all the running brokers.
+
+    With ``private``, these include the ones that this user's ``run`` and ``spawn()`` started.
+    """
     if given := given or os.environ.get("ARENA_BROKER_SOCKET"):
         return [addresses.socket_path(given)]
-    if found := discovery.brokers(os.environ):
-        return list(found.values())
+    found = list(discovery.brokers(os.environ).values())
+    if private:
+        found += discovery.private_brokers(os.environ)
+    if found:
+        return found
     raise BrokerUnavailableError(
         f"no broker is listening in {addresses.user_directory(os.environ)}; start one with "
         "`arena-broker`, or name one with --socket"

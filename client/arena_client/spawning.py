@@ -7,19 +7,18 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from arena_client.arena import Arena, runtime_of
 from arena_client.connecting import connect
+from arena_client.transport.discovery import make_private_directory
 from arena_client.transport.forks import gate
 from arena_core.errors import BrokerUnavailableError
 from arena_core.sizes import parse_size
 
 _START_SECONDS = 120.0  # the broker may have to make a CUDA context and probe handles
-_LONGEST_DIRECTORY = 60  # leaves room for the socket's name
 
 # A private broker takes only these from the environment. The rest describe a shared one.
 _PASSED_ON = ("ARENA_BROKER_HANDLES", "ARENA_BROKER_ZERO", "ARENA_BROKER_HEADROOM")
@@ -40,7 +39,7 @@ def spawn(device: int | str = "auto", capacity: int | str | None = None, **optio
     flags = [f"--device={device}"]
     if capacity is not None:
         flags.append(f"--capacity={parse_size(capacity, 'capacity')}")
-    broker = _PrivateBroker(flags)
+    broker = PrivateBroker(make_private_directory(os.environ) / "broker.sock", flags)
     try:
         broker.await_serving()
         arena = connect(broker.socket, **options)
@@ -51,12 +50,13 @@ def spawn(device: int | str = "auto", capacity: int | str | None = None, **optio
     return arena
 
 
-class _PrivateBroker:
-    def __init__(self, flags: list[str]) -> None:
-        short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_DIRECTORY
-        self._directory = Path(tempfile.mkdtemp(prefix="arena-", dir=None if short else "/tmp"))
-        self.socket = self._directory / "broker.sock"
-        self._log = self._directory / "broker.log"
+class PrivateBroker:
+    """It stops when ``lifeline``, its standard input, ends. By default this object holds that."""
+
+    def __init__(self, socket: Path, flags: list[str], lifeline: int = subprocess.PIPE) -> None:
+        self.socket = socket
+        self._directory = socket.parent
+        self._log = socket.with_suffix(".log")
         environment = {
             name: value
             for name, value in os.environ.items()
@@ -69,7 +69,7 @@ class _PrivateBroker:
             try:
                 self._process = subprocess.Popen(
                     [sys.executable, "-m", "arena_broker", *own, *flags],
-                    stdin=subprocess.PIPE,  # the broker stops when this closes
+                    stdin=lifeline,
                     stdout=log,
                     stderr=log,
                     pass_fds=[theirs],
@@ -103,6 +103,6 @@ class _PrivateBroker:
         self._process.returncode = 0  # it is not this process's child to wait for
 
     def _close_pipes(self) -> None:
-        assert self._process.stdin
-        self._process.stdin.close()
+        if self._process.stdin:
+            self._process.stdin.close()
         self._ready.close()

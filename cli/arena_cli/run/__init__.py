@@ -1,127 +1,89 @@
-"""``arena-broker run``: runs an unmodified program with its frameworks allocating from arenas."""
+"""``arena-broker run``: runs an unmodified program with its frameworks allocating from arenas.
+
+A script or a module runs in this process, and any other command in a child. ``process`` hooks one
+Python, ``workspace`` joins several into one run, and ``features`` holds the optional parts.
+"""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
-from arena_cli.run import program, summary
-from arena_cli.run.arenas import HOST, Arenas
+from arena_cli import startup
+from arena_cli.run import command, program, summary
+from arena_cli.run.arenas import arena_options, give_name_to_main_trace
 from arena_cli.run.features import FEATURES
-from arena_cli.run.frameworks import Frameworks
-from arena_core.parsing import parse_device
-from arena_core.policy import debug_from_environment
-
-FOUND_A_BUG = 3
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="arena-broker run",
-        usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
-        description="Run a Python program with NumPy, CuPy and PyTorch allocating from arenas. "
-        "Each device that it uses gets one, on that device's running broker or on a private one.",
-        epilog=f"The exit status is the program's, or {FOUND_A_BUG} if that is 0 and debug mode "
-        "has a finding.",
-        allow_abbrev=False,
-    )
-    add = parser.add_argument
-    add("--poison", action="store_const", const=True, help="fill fresh and freed memory with NaN")
-    add("--poison=nan", dest="poison", action="store_const", const="nan", help=argparse.SUPPRESS)
-    add(
-        "--poison=wide",
-        dest="poison",
-        action="store_const",
-        const="wide",
-        help="the same, with a pattern that is NaN in 16-bit and 8-bit floats too",
-    )
-    add("--debug", action="store_const", const=True, help="find stale writes, overruns and leaks")
-    add("--findings", metavar="FILE", type=_output, help="write findings as JSON; implies --debug")
-    add("--record", metavar="FILE", type=_output, help="write a trace for `report` or `replay`")
-    add("--quota", metavar="SIZE", help="the most that each arena may hold, such as 8GiB")
-    add("--name", help="what the broker calls the arenas (default: the program's name)")
-    for feature in FEATURES:
-        feature.add_options(parser)
-    where = parser.add_mutually_exclusive_group().add_argument
-    where("--device", metavar="N|host", type=_device, help="serve this device and no other")
-    where("--socket", metavar="PATH", help="use this broker and no other (ARENA_BROKER_SOCKET)")
-    add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
-    add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    return parser
-
-
-def _output(text: str) -> Path:
-    """Refuse now what would fail after a long run. The program may also change directory."""
-    path = Path(text).absolute()
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write to {text}")
-    return path
-
-
-def _device(text: str) -> str | None:
-    with contextlib.suppress(ValueError):
-        if not (name := parse_device(text)).startswith("GPU-"):
-            return None if name == "auto" else name
-    raise argparse.ArgumentTypeError(f"expected a GPU's number or host, not {text!r}")
+from arena_cli.run.findings import Findings
+from arena_cli.run.options import FOUND_A_BUG, parse
+from arena_cli.run.outcomes import Report
+from arena_cli.run.process import Process
+from arena_cli.run.stderr import Stderr, file_id, flush_program_output
+from arena_cli.run.workspace import Workspace
+from arena_client.transport.channel import open_link
+from arena_proto.addresses import socket_path
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = _parser()
-    options = parser.parse_args(arguments)
-    command = options.program[options.program[:1] == ["--"] :]
-    if not command:
-        parser.error("name a script, or a module after -m")
-    if not options.is_module and not os.access(command[0], os.R_OK):
-        if options.poison and command[0] in ("nan", "wide"):
-            parser.error(f"write the pattern as --poison={command[0]}")
-        parser.error(f"cannot open {command[0]}; run takes a Python script, or -m and a module")
-    if options.findings:
-        summary.require_replaceable(options.findings)
-        if options.findings == options.record:
-            parser.error("--findings and --record need a file each")
+    options = parse(arguments, os.environ)
+    options.stderr = file_id(2)
+    run = _Run(options)
+    return run.command() if options.is_command else run.script()
 
-    if (
-        options.findings
-        or any(feature.implies_debug(options) for feature in FEATURES)
-        or (options.debug is None and debug_from_environment(os.environ))
-    ):
-        options.debug = True
 
-    # These are the defaults of any arena that the program opens itself.
-    if options.debug:
-        os.environ["ARENA_BROKER_DEBUG"] = "1"
-    if options.poison:
-        os.environ["ARENA_BROKER_POISON"] = "1" if options.poison is True else options.poison
+class _Run:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+        self._stderr = Stderr(options.stderr)
+        self._workspace = Workspace.create() if options.is_command or options.children else None
+        self._findings = Findings(options.findings, self._workspace, self._stderr)
+        self._findings.begin()
 
-    pid = os.getpid()
-    features = [feature(options) for feature in FEATURES]
-    arenas = Arenas(
-        os.environ,
-        features,
-        socket=options.socket,
-        device=options.device,
-        record=options.record,
-        name=options.name or program.name_of(command[0], options.is_module),
-        quota=options.quota,
-        poison=options.poison,
-        debug=options.debug,
-    )
-    frameworks = Frameworks(arenas, features, os.environ, host_chosen=options.device == HOST)
-    frameworks.hook_on_import()
-    status = program.run(command, options.is_module)
-    if os.getpid() != pid:  # a child of a bare fork() has run off the end of the program
-        return status
+        # These are the defaults of any arena that the program opens itself.
+        if options.debug:
+            os.environ["ARENA_BROKER_DEBUG"] = "1"
+        if options.poison:
+            os.environ["ARENA_BROKER_POISON"] = "1" if options.poison is True else options.poison
 
-    for feature in features:
-        feature.concluded()
-    outcomes = arenas.conclude()
-    findings = [finding for outcome in outcomes for finding in outcome.findings]
-    notes = [*frameworks.notes(), *(note for feature in features for note in feature.notes())]
-    program.print_last(summary.describe(outcomes, notes))
-    if options.findings:
-        summary.write_findings(options.findings, findings)
-    failed = any(outcome.errors for outcome in outcomes)
-    return status or (FOUND_A_BUG if findings else int(failed))
+        startup.stop_following(os.environ)  # of an outer run
+        if self._workspace:
+            self._workspace.save("options", options)
+            startup.follow(os.environ, str(self._workspace.folder), alone=not options.children)
+
+    def script(self) -> int:
+        options = self._options
+        process = Process(options, self._workspace, self._findings, self._stderr, self._summarise)
+        status = program.run(options.program, options.is_module)
+        return process.conclude(status)
+
+    def command(self) -> int:
+        options = self._options
+        # What every process would refuse is refused once, before the command starts.
+        arena_options(options, [feature(options) for feature in FEATURES], os.environ)
+        if options.socket and not os.environ.get("ARENA_BROKER_WAIT"):
+            open_link(socket_path(options.socket), timeout=5.0).close()
+        if options.record and options.record.exists():
+            from arena_client.tracing.sink import Sink
+
+            Sink(options.record).close()
+
+        status = self._summarise(None, command.run(options.program, os.environ))
+        return command.die_by(-status) if status < 0 else status
+
+    def _summarise(self, own: Report | None, status: int) -> int:
+        """Print the summary, and return the run's exit status."""
+        reports, notes = [own] if own else [], []
+        if self._workspace:
+            reports += self._workspace.load("report-*")
+            notes += self._workspace.unhooked()
+        has_ranks = any(report.process.rank != self._options.rank for report in reports)
+        if self._options.record and reports and not own and not has_ranks:
+            give_name_to_main_trace(self._options.record, summary.main_report(reports).outcomes)
+        findings, errors = self._findings.finish()
+        if findings and self._options.findings:
+            notes.append(f"the findings are in {self._options.findings}")
+        if status >= 0:  # a signal's handler may have interrupted a write to these streams
+            flush_program_output()
+        self._stderr.print(summary.describe(reports, findings, [*notes, *errors]))
+        failed = errors or any(each.errors for report in reports for each in report.outcomes)
+        return status or (FOUND_A_BUG if findings else int(bool(failed)))

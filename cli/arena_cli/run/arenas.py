@@ -1,4 +1,4 @@
-"""The arenas of one run: one for each device, opened when a framework first needs it.
+"""The arenas of one process: one for each device, opened when a framework first needs it.
 
 Opening late leaves a program free to choose its GPU, set CUDA_VISIBLE_DEVICES, or fork. Arenas that
 the program opens itself are watched too, so that their findings count.
@@ -6,167 +6,171 @@ the program opens itself are watched too, so that their findings count.
 
 from __future__ import annotations
 
+import argparse
 import contextlib
-import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import arena_client as ac
 from arena_cli.run.feature import Feature
+from arena_cli.run.identity import beside, is_stream
+from arena_cli.run.outcomes import Outcome, Watch
+from arena_cli.run.workspace import Workspace
 from arena_client import connecting
 from arena_client.arena import runtime_of
-from arena_client.frameworks.torch import cpu
 from arena_client.runtime.lease import LeaseRuntime
 from arena_client.transport.discovery import find_broker
-from arena_core.sizes import MIB
-
-if TYPE_CHECKING:
-    from arena_cli.traces import Recorder
 
 HOST = "host"
 
-# Correct programs keep each step's loss or predictions as CPU tensors, or fill a replay buffer.
-_LEAST_LEAK_PER_STEP = MIB
 
-
-@dataclass
-class Outcome:
-    """One arena, and once the program has ended, its figures and findings."""
-
-    arena: ac.Arena
-    private: bool
-    programs_own: bool = False
-    recorder: Recorder | None = None
-    trace: Path | None = None
-    stats: ac.Stats | None = None
-    findings: list[ac.Finding] = field(default_factory=list)
-    slow_growth: list[ac.Finding] = field(default_factory=list)  # shown, but not findings
-    errors: list[str] = field(default_factory=list)
+def arena_options(
+    options: argparse.Namespace, features: Sequence[Feature], environ: Mapping[str, str]
+) -> dict[str, Any]:
+    """Return the keywords for ``connect``, or refuse bad ones before the program starts."""
+    chosen = {name: getattr(options, name) for name in ("name", "quota", "poison", "debug")}
+    for feature in features:
+        chosen.update(feature.arena_options())
+    connecting.open_request(mode="lease", environ=environ, **{"quarantine": None, **chosen})
+    return chosen
 
 
 class Arenas:
-    """With a socket or a device there is one arena, and it is opened at once."""
+    """With a socket or a device there is only one arena.
+
+    Attributes:
+        record: The name of this process's trace, if it is to have one.
+        left_alone: Whether this is a forked child that the run does not follow.
+    """
 
     def __init__(
         self,
+        options: argparse.Namespace,
         environ: Mapping[str, str],
         features: Sequence[Feature],
+        workspace: Workspace | None,
         *,
-        socket: str | None,
-        device: str | None,
-        record: Path | None,
-        **options: Any,
+        found: Callable[[ac.Finding], None],
+        opened: Callable[[], None],
     ) -> None:
-        options["quarantine"] = None
-        for feature in features:
-            options.update(feature.arena_options())
-        # Bad options are refused before the program starts.
-        connecting.open_request(mode="lease", environ=environ, **options)
+        self.record: Path | None = None
+        self.left_alone = False
+        self._options = arena_options(options, features, environ)
         self._environ = environ
         self._features = features
-        self._options = options
-        self._record = record
-        self._opened: dict[str, Outcome] = {}
-        self._programs_own: list[Outcome] = []
+        self._workspace = workspace
+        self._found, self._on_open = found, opened
+        self._opened: dict[str, ac.Arena] = {}
+        self._watches: list[Watch] = []
         self._opening: int | None = None  # the thread that is opening one of the run's arenas
         self._lock = threading.RLock()
+        self._socket: str | None = options.socket
         self._only: str | None = None
-        self.forked = False
-        os.register_at_fork(after_in_child=self._start_afresh)
+        if options.device is not None:
+            self._only = HOST if options.device == HOST else f"cuda:{int(options.device)}"
 
-        if socket or (device is None and (socket := environ.get("ARENA_BROKER_SOCKET"))):
-            self._only = self._add(ac.connect(socket, **options), private=False).device
-        elif device is not None:
-            self._only = self._get(HOST if device == HOST else f"cuda:{int(device)}").device
+    def start(self, *, at_once: bool) -> None:
+        """Open the arena on a named socket, whose device is not known until then.
 
-        connecting.watchers.append(self._watch)
+        With ``at_once``, open that of a named device too, so that an error comes early.
+        """
+        if self._socket:
+            self._only = self._open(HOST).device
+        elif self._only and at_once:
+            self._get(self._only)
+        connecting.watchers.append(self._watch_own)
 
-    def _watch(self, arena: ac.Arena) -> None:
-        if self.forked or self._opening == threading.get_ident():
-            return
-        with self._lock:
-            outcome = Outcome(arena, private=False, programs_own=True)
-            first = not any(each.recorder for each in self._programs_own)
-            if self._record and first and arena.mode == "lease":
-                self._start_recording(outcome, "own")
-            if arena.debug or outcome.recorder:
-                runtime_of(arena).log.quiet = True
-                self._programs_own.append(outcome)
-            for feature in self._features:
-                feature.own_arena_opened(runtime_of(arena))
-
-    def _start_afresh(self) -> None:
-        self._opened, self._programs_own, self._record = {}, [], None
+    def forked(self, *, followed: bool) -> bool:
+        """Forget the parent's arenas, and return whether one of them was on the host."""
+        on_host = HOST in self._opened
+        self._opened, self._watches, self._opening = {}, [], None
         self._lock = threading.RLock()
-        self.forked = True
-        for feature in self._features:
-            feature.forked()
+        self.record, self.left_alone = None, not followed
+        return on_host
 
     def require_served(self, *, on_gpu: bool) -> None:
         if self._only and on_gpu == (self._only == HOST):
             raise ac.ArenaError(f"this run serves only {self._only}")
 
     def runtime(self, device: str) -> LeaseRuntime:
+        """Return the runtime for ``host`` or ``cuda:N``."""
         runtime = runtime_of(self._get(device))
         assert isinstance(runtime, LeaseRuntime)
         return runtime
 
+    def open_now(self) -> list[LeaseRuntime]:
+        opened = map(self.runtime, list(self._opened))
+        return [runtime for runtime in opened if runtime.heap.usable]
+
     def _get(self, device: str) -> ac.Arena:
-        """Return the arena for ``host`` or ``cuda:N``."""
-        if opened := self._opened.get(device):
-            return opened.arena
+        if arena := self._opened.get(device):
+            return arena
         with self._lock:
-            if device in self._opened:
-                return self._opened[device].arena
-            if self._only and (self.forked or device != self._only):
-                raise ac.ArenaError(f"this run serves only {self._only}, in its first process")
-            name = device.removeprefix("cuda:")
-            self._opening = threading.get_ident()
-            try:
-                if self._environ.get("ARENA_BROKER_WAIT") or self._has_broker(name):
-                    return self._add(ac.connect(device=name, **self._options), private=False)
-                return self._add(ac.spawn(name, **self._options), private=True)
-            finally:
-                self._opening = None
+            if self._only and (self.left_alone or device != self._only):
+                where = ", in its first process" if self.left_alone else ""
+                raise ac.ArenaError(f"this run serves only {self._only}{where}")
+            return self._opened.get(device) or self._open(device)
 
-    def _has_broker(self, device: str) -> bool:
+    def _open(self, device: str) -> ac.Arena:
+        self._opening = threading.get_ident()
         try:
-            find_broker(self._environ, device)
-        except ac.BrokerUnavailableError:
-            return False
-        return True
-
-    def _add(self, arena: ac.Arena, *, private: bool) -> ac.Arena:
-        outcome = Outcome(arena, private)
-        runtime_of(arena).log.quiet = True  # the summary lists its findings
-        self._start_recording(outcome, arena.device)
-        self._opened[arena.device] = outcome
+            arena, private = self._connect(device.removeprefix("cuda:"))
+        finally:
+            self._opening = None
+        if not self.left_alone:
+            self._watch(arena, "a private broker" if private else arena.address, bool(self.record))
+        self._opened[arena.device] = arena
         for feature in self._features:
             feature.arena_opened(self.runtime(arena.device))
         return arena
 
-    def _start_recording(self, outcome: Outcome, label: str) -> None:
-        if not self._record:
+    def _connect(self, device: str) -> tuple[ac.Arena, bool]:
+        """Return a new arena, and whether its broker is private."""
+        if self._socket:
+            return ac.connect(self._socket, **self._options), False
+        if self._environ.get("ARENA_BROKER_WAIT") or self._has_broker(device):
+            return ac.connect(device=device, **self._options), False
+        if self._workspace:
+            return ac.connect(self._workspace.broker(device), **self._options), True
+        return ac.spawn(device, **self._options), True
+
+    def _has_broker(self, device: str) -> bool:
+        with contextlib.suppress(ac.BrokerUnavailableError):
+            return bool(find_broker(self._environ, device))
+        return False
+
+    def _watch_own(self, arena: ac.Arena) -> None:
+        if self.left_alone or self._opening == threading.get_ident():
             return
-        from arena_cli.traces import Recorder
+        with self._lock:
+            recordable = self.record is not None and arena.mode == "lease"
+            record = recordable and not any(o.trace and not o.broker for o in self.outcomes())
+            if arena.debug or record:
+                self._watch(arena, None, record)
+            for feature in self._features:
+                feature.own_arena_opened(runtime_of(arena))
 
-        taken = any(each.trace for each in self._outcomes())
-        outcome.trace = _beside(self._record, label) if taken else self._record
-        try:
-            outcome.recorder = Recorder(outcome.arena, outcome.trace)
-        except BaseException:
-            outcome.arena.close()
-            raise
+    def _watch(self, arena: ac.Arena, broker: str | None, record: bool) -> None:
+        watch = Watch(runtime_of(arena), broker, self._found)
+        if record and self.record:
+            from arena_cli.traces import Recorder
 
-    def _outcomes(self) -> list[Outcome]:
-        return [*self._opened.values(), *self._programs_own]
+            taken = any(each.trace for each in self.outcomes())
+            label = arena.device if broker else "own"
+            watch.outcome.trace = beside(self.record, label) if taken else self.record
+            try:
+                watch.recorder = Recorder(arena, watch.outcome.trace)
+            except BaseException:
+                arena.close()
+                raise
+        self._watches.append(watch)
+        if broker or record or len(self._watches) == 1:
+            self._on_open()
 
-    def open_now(self) -> list[LeaseRuntime]:
-        opened = map(self.runtime, list(self._opened))
-        return [runtime for runtime in opened if runtime.heap.usable]
+    def outcomes(self) -> list[Outcome]:
+        return [watch.outcome for watch in self._watches]
 
     def conclude(self) -> list[Outcome]:
         """Take the final figures and findings, and finish the traces.
@@ -174,60 +178,24 @@ class Arenas:
         The arenas stay open until the process ends, since ``__del__`` methods and daemon threads
         may still allocate. Brokers clean up after a process that has gone.
         """
-        record, self._record = self._record, None
-        outcomes = self._outcomes()
-        for outcome in outcomes:
-            arena = outcome.arena
-            with _noting_errors(outcome):
-                stats = arena.stats()
-                peak = max(stats.peak_live_bytes, runtime_of(arena).peak_before_reset)
-                outcome.stats = replace(stats, peak_live_bytes=peak)
-            if outcome.recorder:
-                with _noting_errors(outcome):
-                    outcome.recorder.close()
-            if arena.debug:
-                # findings() returns what this raises. A closed arena was checked by close().
-                with contextlib.suppress(ac.ArenaError):
-                    arena.check()
-                with _noting_errors(outcome):
-                    _sort_findings(outcome)
+        record, self.record = self.record, None
+        for watch in self._watches.copy():
+            watch.conclude()
         if record:
-            with _noting_errors(outcomes[0]) if outcomes else contextlib.nullcontext():
-                _give_the_named_file_to_the_main_trace(record, outcomes)
-        return outcomes
+            give_name_to_main_trace(record, self.outcomes())
+        return self.outcomes()
 
 
-@contextlib.contextmanager
-def _noting_errors(outcome: Outcome) -> Iterator[None]:
-    try:
-        yield
-    except (ac.ArenaError, OSError) as error:
-        # The program has had its own chance to learn that its arena was lost.
-        if not (outcome.programs_own and isinstance(error, ac.ArenaError)):
-            outcome.errors.append(str(error))
-
-
-def _sort_findings(outcome: Outcome) -> None:
-    """Keep slow growth of CPU tensors out of the findings, so that it does not fail the run."""
-    places = cpu.allocating_places(runtime_of(outcome.arena))
-    for finding in outcome.arena.findings():
-        rate = finding.bytes_per_step
-        slow = rate is not None and rate < _LEAST_LEAK_PER_STEP and finding.allocated in places
-        (outcome.slow_growth if slow else outcome.findings).append(finding)
-
-
-def _beside(path: Path, device: str) -> Path:
-    stem, dot, suffixes = path.name.partition(".")
-    return path.with_name(f"{stem}-{device.replace(':', '')}{dot}{suffixes}")
-
-
-def _give_the_named_file_to_the_main_trace(named: Path, outcomes: list[Outcome]) -> None:
+def give_name_to_main_trace(named: Path, outcomes: Sequence[Outcome]) -> None:
     """The host arena opens first, but --record FILE means the program's own arena, or the GPU's."""
-    traced = [each for each in outcomes if each.trace]
-    first = next((each for each in traced if each.trace == named), None)
-    if not first or not named.is_file():
+    traced = [each for each in outcomes if each.trace and each.trace.is_file()]
+    main = max(traced, key=lambda each: (not each.broker, each.device != HOST), default=None)
+    if not main or not main.trace or main.trace == named or is_stream(named):
         return
-    main = max(traced, key=lambda each: (each.programs_own, each.arena.device != HOST))
-    if main is not first and main.trace:
-        first.trace = named.replace(_beside(named, first.arena.device))
+    try:
+        for each in traced:
+            if each.trace == named:
+                each.trace = named.replace(beside(named, each.device))
         main.trace = main.trace.replace(named)
+    except OSError as error:
+        main.errors.append(str(error))

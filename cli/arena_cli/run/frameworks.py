@@ -20,6 +20,16 @@ from arena_client.runtime.lease import LeaseRuntime
 
 _log = logging.getLogger("arena")
 
+IDLE = "allocated nothing on a GPU"
+
+_TITLES = {"numpy": "NumPy", "cupy": "CuPy", "torch": "PyTorch"}
+# These have allocators of their own. NumPy's arrays that are passed to them are still watched.
+_UNHOOKABLE = {
+    "numba": "Numba's own arrays",
+    "jax": "JAX's own arrays",
+    "tensorflow": "TensorFlow's own tensors",
+}
+
 
 class Frameworks:
     def __init__(
@@ -35,22 +45,36 @@ class Frameworks:
         self._environ = environ
         self._host_chosen = host_chosen
         self._notes: dict[str, str] = {}
+        self._on_host: dict[str, Callable[[LeaseRuntime], None]] = {}  # how each was installed
+        self._cpu_tensors_unserved = False
 
     def hook_on_import(self) -> None:
         wrapt.register_post_import_hook(self._hook_numpy, "numpy")
         wrapt.register_post_import_hook(self._hook_cupy, "cupy")
         wrapt.register_post_import_hook(self._hook_torch, "torch")
 
-    def notes(self) -> list[str]:
-        if not sys.modules.keys() & {"numpy", "cupy", "torch"}:
-            return ["the program imported none of NumPy, CuPy and PyTorch, so nothing was hooked"]
-        return [f"{framework} {note}" for framework, note in self._notes.items()]
+    def hook_again_on_host(self) -> None:
+        """Give a forked child an arena of its own. If that fails, it uses the usual allocators."""
+        for framework, install in self._on_host.items():
+            try:
+                install(self._arenas.runtime(HOST))
+            except (ac.ArenaError, OSError, ValueError) as reason:
+                self._notes[framework] = f"was not hooked in a forked child: {reason}"
+
+    def notes(self) -> dict[str, str]:
+        """Return what went wrong with each framework that was imported, or an empty string."""
+        imported = (title for name, title in _TITLES.items() if name in sys.modules)
+        return {title: self._notes.get(title, "") for title in imported}
+
+    def unwatched(self) -> list[str]:
+        kinds = [kind for name, kind in _UNHOOKABLE.items() if name in sys.modules]
+        return ["PyTorch's CPU tensors", *kinds] if self._cpu_tensors_unserved else kinds
 
     def _hook_numpy(self, numpy: Any) -> None:
         self._hook_on_host("NumPy", frameworks.numpy.install)
 
     def _hook_on_host(self, framework: str, install: Callable[[LeaseRuntime], None]) -> None:
-        if self._arenas.forked:  # workers are many, and use the framework's allocator in any case
+        if self._arenas.left_alone:
             return
         with self._noting_failure(framework):
             self._arenas.require_served(on_gpu=False)
@@ -60,6 +84,7 @@ class Frameworks:
                 # As an Exception it could pass for a missing framework, and be ignored.
                 raise SystemExit(f"arena-broker run: {error}") from error
             install(runtime)
+            self._on_host[framework] = install
 
     def _hook_cupy(self, cupy: Any) -> None:
         with self._noting_failure("CuPy"):
@@ -75,6 +100,7 @@ class Frameworks:
         if self._host_chosen or not torch_has_gpu(torch, self._environ):
             self._hook_torch_on_host()
         else:
+            self._cpu_tensors_unserved = True
             with self._noting_failure("PyTorch"):
                 self._hook_torch_on_gpus(self._finder("PyTorch"))
         for feature in self._features:
@@ -90,6 +116,8 @@ class Frameworks:
         def find(gpu: int) -> LeaseRuntime:
             for runtime in self._arenas.open_now():  # a GPU job's CPU tensors are not served
                 cpu.uninstall(runtime)
+            self._on_host.pop("PyTorch", None)
+            self._cpu_tensors_unserved = True
             return self._arenas.runtime(f"cuda:{gpu}")
 
         # The program may still change CUDA_VISIBLE_DEVICES, and so come to have a GPU.
@@ -97,7 +125,7 @@ class Frameworks:
             self._hook_torch_on_gpus(find)
 
     def _finder(self, framework: str) -> Callable[[int], LeaseRuntime]:
-        self._notes[framework] = "allocated nothing on a GPU in this process"
+        self._notes[framework] = IDLE
 
         def find(gpu: int) -> LeaseRuntime:
             self._notes[framework] = f"got no arena on cuda:{gpu}"

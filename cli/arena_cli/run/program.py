@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import builtins
-import contextlib
 import io
 import os
 import pkgutil
@@ -14,13 +13,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
-from pathlib import Path
 from types import ModuleType
-
-
-def name_of(target: str, is_module: bool) -> str:
-    name = target if is_module else Path(target).absolute().name
-    return "".join(filter(str.isprintable, name))[:60] or "python"
 
 
 def run(command: Sequence[str], is_module: bool) -> int:
@@ -71,15 +64,3 @@ def _search_first(folder: str) -> None:
     """Put the program's folder where Python has put this command's."""
     if not (getattr(sys.flags, "safe_path", False) or sys.flags.isolated):
         sys.path[0] = folder
-
-
-def print_last(text: str) -> None:
-    """Print to stderr after all of the program's output, even if it has closed its streams."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            stream.flush()
-    with (
-        contextlib.suppress(OSError),
-        open(2, "w", errors="backslashreplace", closefd=False) as raw,
-    ):
-        print(text, file=raw)

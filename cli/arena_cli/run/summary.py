@@ -1,76 +1,142 @@
-"""What a run leaves behind: a few lines on stderr, and its findings as JSON."""
+"""The few lines that end a run, however many processes and arenas it had."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from arena_cli.run.arenas import Outcome
-from arena_client import Finding
+from arena_cli.run.findings import MOST_SHOWN, Entry
+from arena_cli.run.frameworks import IDLE
+from arena_cli.run.outcomes import Outcome, Report
 from arena_core.findings import format_place
 from arena_core.sizes import format_size
 
-FINDINGS_FORMAT = "arena-broker-findings"
-FINDINGS_VERSION = 1
 
-_MOST_SHOWN = 20
-
-
-def describe(outcomes: Sequence[Outcome], notes: Sequence[str]) -> str:
-    findings = [str(finding) for outcome in outcomes for finding in outcome.findings]
-    stepped = any(outcome.stats and outcome.stats.step for outcome in outcomes)
-    shown = [each for n, each in enumerate(outcomes) if n < _MOST_SHOWN or each.findings]
-    lines = [*(line for outcome in shown for line in _lines(outcome, stepped)), *notes]
-    if len(findings) > _MOST_SHOWN:
-        lines.append(f"{_MOST_SHOWN} findings are shown; --findings FILE writes them all")
-    return "\n".join([*findings[:_MOST_SHOWN], *(f"arena-broker run: {line}" for line in lines)])
+def describe(reports: Sequence[Report], findings: Sequence[Entry], notes: Sequence[str]) -> str:
+    outcomes = [outcome for report in reports for outcome in report.outcomes]
+    lines = [
+        *_figures(reports),
+        *_feature_notes(reports),
+        *_mentions(outcomes),
+        *_traces(reports),
+        *_limits(reports),
+        *notes,
+        *(error for outcome in outcomes for error in outcome.errors),
+    ]
+    if findings or any(outcome.debug for outcome in outcomes):
+        lines.append("\n  ".join(_verdict(findings)))
+    unseen = [str(entry) for entry in findings[:MOST_SHOWN] if not entry.shown]
+    return "\n".join([*unseen, *(f"arena-broker run: {line}" for line in dict.fromkeys(lines))])
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
-def _lines(outcome: Outcome, stepped: bool) -> Iterator[str]:
-    arena, stats = outcome.arena, outcome.stats
-    parts = []
-    if stats:
-        parts += [
-            _count(stats.allocations, "allocation"),
-            f"peak {format_size(stats.peak_live_bytes)} live",
-            f"{format_size(max(stats.peak_reserved_bytes, stats.peak_live_bytes))} reserved",
-        ]
-        if stats.step:
-            parts += [_count(stats.step, "step"), _count(stats.survivors, "survivor")]
-        if arena.poison:
-            parts.append(_count(stats.poison_fills, "poison fill"))
-    if arena.debug:
-        parts.append(_count(len(outcome.findings), "finding"))
-    broker = "a private broker" if outcome.private else arena.address
-    where = "the program's own arena" if outcome.programs_own else f"on {broker}"
-    yield f"{arena.device}, {where}: {', '.join(parts) or 'no figures'}"
-    if arena.debug and stats and not stepped:
+def _figures(reports: Sequence[Report]) -> Iterator[str]:
+    """Yield a line for each device and broker, and one for the program's own arenas on a device."""
+    groups: dict[tuple[str, str | None], list[Outcome]] = {}
+    for report in reports:
+        for outcome in report.outcomes:
+            groups.setdefault((outcome.device, outcome.broker), []).append(outcome)
+    has_own = any(broker is None for _, broker in groups)
+    for (device, broker), outcomes in groups.items():
+        many = len(outcomes) > 1
+        if broker is None:
+            where = f"the program's {len(outcomes):,} own arenas"
+            where = where if many else "the program's own arena"
+        elif has_own and not any(each.counters.get("allocations") for each in outcomes):
+            continue
+        else:
+            where = f"on {broker}" + (f", {_count(len(outcomes), 'process')}" if many else "")
+        yield f"{device}, {where}: {', '.join(_parts(outcomes)) or 'no figures'}"
+
+
+def _parts(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    def each(name: str) -> list[int]:
+        return [outcome.counters[name] for outcome in outcomes if outcome.counters]
+
+    if not each("allocations"):
+        return
+    live = max(each("peak_live_bytes"))
+    yield _count(sum(each("allocations")), "allocation")
+    yield f"{'highest ' if len(outcomes) > 1 else ''}peak {format_size(live)} live"
+    yield f"{format_size(max(live, *each('peak_reserved_bytes')))} reserved"
+    if steps := max(each("step")):
+        yield _count(steps, "step")
+        yield _count(sum(each("survivors")), "survivor")
+    if any(outcome.poison for outcome in outcomes):
+        yield _count(sum(each("poison_fills")), "poison fill")
+
+
+def main_report(reports: Sequence[Report]) -> Report:
+    """Return the report of the process that did the job's work, as against a launcher or worker."""
+
+    def weight(report: Report) -> tuple[bool, bool, int]:
+        return report.allocations > 0, not report.process.worker, report.allocations
+
+    return max(reports, key=weight)
+
+
+def _feature_notes(reports: Sequence[Report]) -> Iterator[str]:
+    """Every process would list much the same call sites, so only the main one's notes are shown."""
+    if reports:
+        main = main_report(reports)
+        where = f"in {main.process}, " if len(reports) > 1 and not main.process.obvious else ""
+        yield from (where + note for note in main.notes)
+
+
+def _mentions(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    distinct = {each.signature: each for outcome in outcomes for each in outcome.mentions}
+    for each in list(distinct.values())[:MOST_SHOWN]:
+        yield "\n".join([each.summary, *format_place("allocated", each.allocated)])
+
+
+def _traces(reports: Sequence[Report]) -> Iterator[str]:
+    lines = []
+    for report in sorted(reports, key=lambda report: bool(report.process.worker)):
+        whose = "" if report.process.obvious or len(reports) == 1 else f" in {report.process}"
+        traced = (each for each in report.outcomes if each.trace)
+        lines += [f"the trace of {each.device}{whose} is in {each.trace}" for each in traced]
+    yield from lines[:MOST_SHOWN]
+    if len(lines) > MOST_SHOWN:
+        yield f"the same folder has {_count(len(lines) - MOST_SHOWN, 'more trace')}"
+
+
+def _limits(reports: Sequence[Report]) -> Iterator[str]:
+    """Yield what the run did not look at."""
+    outcomes = [outcome for report in reports for outcome in report.outcomes]
+    frameworks = [pair for report in reports for pair in report.frameworks.items()]
+    if not reports:
+        yield "no Python process under the command imported NumPy, CuPy or PyTorch and was hooked"
+    elif not frameworks and all(report.concluded for report in reports):
+        yield "the program imported none of NumPy, CuPy and PyTorch, so nothing was hooked"
+    for name, note in frameworks:
+        if note and not (note == IDLE and (name, "") in frameworks):  # a launcher is idle
+            yield f"{name} {note}"
+    if unwatched := dict.fromkeys(each for report in reports for each in report.unwatched):
+        yield f"not watched: {', '.join(unwatched)}"
+    checked = [outcome for outcome in outcomes if outcome.debug and outcome.counters]
+    if checked and not any(outcome.counters.get("step") for outcome in outcomes):
         yield "leaks were not looked for, since the program made no steps"
-    for each in outcome.slow_growth[:_MOST_SHOWN]:
-        text = f"CPU tensors accumulate, too slowly to count as a leak: {each.summary}"
-        yield "\n".join([text, *format_place("allocated", each.allocated)])
-    if outcome.trace:
-        yield f"the trace of {arena.device} is in {outcome.trace}"
-    yield from outcome.errors
+    if cut_short := [report for report in reports if not report.concluded]:
+        how_many = _count(len(cut_short), "process")
+        yield f"no final figures or checks from {how_many}, killed or still running"
 
 
-def require_replaceable(path: Path) -> None:
-    """``--findings train.py``, with the file's name forgotten, must not cost the script."""
-    if path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            if FINDINGS_FORMAT.encode() not in file.read(100):
-                raise ValueError(f"{path} exists and is not a findings file, so it is left alone")
-
-
-def write_findings(path: Path, findings: Sequence[Finding]) -> None:
-    document = {
-        "format": FINDINGS_FORMAT,
-        "version": FINDINGS_VERSION,
-        "findings": [finding.as_dict() for finding in findings],
-    }
-    path.write_text(json.dumps(document, indent=2) + "\n")
+def _verdict(findings: Sequence[Entry]) -> Iterator[str]:
+    """Yield the count and a line for each finding, whose full text may have scrolled away."""
+    yield _count(len(findings), "finding")
+    for number, entry in enumerate(findings[:MOST_SHOWN], 1):
+        finding = entry.finding
+        is_read = finding.kind in ("use-after-free", "uninitialised-read")
+        place = (is_read and finding.used) or finding.allocated or finding.used
+        parts = [finding.kind + (f" at {place[0].file}:{place[0].line}" if place else "")]
+        if not entry.process.obvious:
+            parts.append(f"in {entry.process}")
+        if finding.kind == "leak":
+            parts.append(f"holding {format_size(finding.nbytes)}")
+        elif finding.count > 1:
+            parts.append(f"seen {finding.count:,} times")
+        yield f"{number}. {', '.join(parts)}"
+    if len(findings) > MOST_SHOWN:
+        yield f"{MOST_SHOWN} findings are shown; --findings FILE writes them all"

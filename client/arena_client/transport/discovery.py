@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
+import tempfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,6 +15,8 @@ from arena_client.transport.forks import gate
 from arena_core.devices import open_device
 from arena_core.errors import BrokerUnavailableError, DeviceError
 from arena_proto import addresses
+
+_LONGEST_TEMPORARY_DIRECTORY = 60  # leaves room for a private broker's folder and socket
 
 
 def find_broker(environ: Mapping[str, str], device: str | int | None = None) -> Path:
@@ -56,9 +61,30 @@ def brokers(environ: Mapping[str, str]) -> dict[str, Path]:
         if directory.parent == Path("/tmp") and (reason := addresses.why_unsafe(directory)):
             raise BrokerUnavailableError(f"not looking for a broker there, because {reason}")
         for path in sorted((*directory.glob("host.sock"), *directory.glob("GPU-*.sock"))):
-            if path.stem not in found and _listening(path):
+            if path.stem not in found and is_listening(path):
                 found[path.stem] = addresses.socket_path(path)
     return found
+
+
+def make_private_directory(environ: Mapping[str, str]) -> Path:
+    """Make a folder for private brokers, which ``private_brokers`` finds and clients do not."""
+    short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_DIRECTORY
+    return Path(tempfile.mkdtemp(prefix=_private_prefix(environ), dir=None if short else "/tmp"))
+
+
+def private_brokers(environ: Mapping[str, str]) -> list[Path]:
+    """Return the sockets of this user's private brokers that share this ARENA_BROKER_DIR."""
+    found: list[Path] = []
+    for parent in {Path("/tmp"), Path(tempfile.gettempdir())}:
+        for directory in parent.glob(f"{_private_prefix(environ)}*"):
+            with contextlib.suppress(OSError):  # its broker has just stopped
+                if directory.lstat().st_uid == os.geteuid():
+                    found += filter(is_listening, directory.glob("*.sock"))
+    return sorted(found)
+
+
+def _private_prefix(environ: Mapping[str, str]) -> str:
+    return f"arena-{zlib.crc32(os.fsencode(environ.get('ARENA_BROKER_DIR', ''))) >> 8:06x}-"
 
 
 def _directories(environ: Mapping[str, str]) -> list[Path]:
@@ -66,7 +92,7 @@ def _directories(environ: Mapping[str, str]) -> list[Path]:
     return [own] if environ.get("ARENA_BROKER_DIR") else [own, addresses.SYSTEM_DIRECTORY]
 
 
-def _listening(path: Path) -> bool:
+def is_listening(path: Path) -> bool:
     try:
         with gate, open_link(path, timeout=1.0):
             return True
