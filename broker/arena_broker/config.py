@@ -36,6 +36,12 @@ def _address(text: str) -> tuple[str, int]:
     raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9464, or :9464 for any host")
 
 
+def _directory(text: str) -> Path:
+    if Path(text).is_dir():
+        return Path(text).absolute()
+    raise ValueError(f"{text!r} is not a directory")
+
+
 def _flag(metavar: str, convert: Callable[[str], Any], help_text: str, default: Any = None) -> Any:
     return field(
         default=default, metadata={"metavar": metavar, "convert": convert, "help": help_text}
@@ -66,6 +72,9 @@ class Config:
     max_clients: int = _flag("N", _count, "default: 512", 512)
     handles: str = _choice("auto|fd|ipc", "how GPU memory is shared")
     trim_wait: float = _flag("SECONDS", parse_seconds, "the wait for idle memory; default: 1", 1)
+    turn_seconds: float = _flag("SECONDS", parse_seconds, "while another waits; default: 10", 10)
+    spill_capacity: int | None = _flag("SIZE", parse_size, "for all paused jobs' copies together")
+    spill_dir: Path | None = _flag("PATH", _directory, "for those copies; default: in memory")
     ttl: float = _flag("SECONDS", parse_seconds, "idle life with no link; default: 300", 300)
     drain: float = _flag("SECONDS", parse_seconds, "SIGTERM's wait for clients; default: 5", 5)
     metrics: tuple[str, int] | None = _flag("HOST:PORT", _address, "serve /metrics and /healthz")

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from arena_broker.budget.journal import Journal, Record
+from arena_broker.budget.schedule import Job
 from arena_core.devices.base import Segment
+from arena_proto.link_pb2 import Notice
 
 
 @dataclass(eq=False)
@@ -30,6 +32,8 @@ class Account:
     quota: int
     journal: Journal | None = None
     ask_to_trim: Callable[[int], None] | None = None
+    notify: Callable[[Notice], None] = lambda _: None
+    job: Job = field(default_factory=Job)
     holds: Counter[Grant] = field(default_factory=Counter)
     pending_bytes: int = 0  # of leases that are being waited for or made
     in_flight: int = 0  # segments that are being waited for or made

@@ -14,16 +14,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from arena_broker import logs
+from arena_broker.budget import refusals
 from arena_broker.budget.accounts import Account, Grant
 from arena_broker.budget.journal import Journal, Record
-from arena_broker.budget.waiters import Waiter, Waiters
+from arena_broker.budget.schedule import Kind, Request, Schedule
+from arena_broker.budget.waiters import Waiters
 from arena_broker.errors import LimitError, NotFoundError, UnknownArenaError, check_count
 from arena_broker.tasks import in_thread, in_thread_or_here
 from arena_broker.telemetry.counters import Counters
 from arena_core.devices.base import Device, Segment
-from arena_core.engine import TOP_HOLDERS, format_holders
 from arena_core.errors import ArenaError, OutOfMemoryError
-from arena_core.sizes import format_size, round_up
+from arena_core.sizes import round_up
 from arena_proto import limits
 
 _REFUSAL_LOG_SECONDS = 5.0  # the least time between log lines about one client
@@ -37,15 +38,22 @@ class Ledger:
     zero: bool
     trim_wait: float
     descriptors: int  # the most that segments may keep open, at one each
+    turn_seconds: float = 10
 
     def __post_init__(self) -> None:
-        self.used = 0
         self.accounts: set[Account] = set()
         self.grants: dict[int, Grant] = {}
-        self._waiters = Waiters(self._ask_to_trim)
+        self.schedule = Schedule(self.capacity, self.turn_seconds, self.trim_wait, time.monotonic)
+        self.waiters = Waiters(self.schedule, self.accounts, self.counters)
+
+    @property
+    def used(self) -> int:
+        return self.schedule.used
 
     def open(self, name: str, quota: int, journal: Journal | None = None) -> Account:
-        self.accounts.add(account := Account(name, quota, journal))
+        self.accounts.add(
+            account := Account(name, quota, journal, job=self.schedule.new_job(quota))
+        )
         return account
 
     async def grant(
@@ -66,9 +74,8 @@ class Ledger:
         least, wanted = (round_up(n, self.device.granularity) for n in (least, max(least, wanted)))
         room = self.capacity if draft else account.quota - account.leased_bytes
         if least > room and not draft:
-            raise self._over_quota(account, least)
-        spare = self.capacity - self.used - self._waiters.nbytes
-        if least < wanted <= min(room, spare):
+            raise self.note_refusal(account, refusals.over_quota(account, least))
+        if least < wanted <= min(room, self.schedule.spare(account.job)):
             with contextlib.suppress(OutOfMemoryError):  # the device has less room than the budget
                 return await self._grant(account, wanted, kind, wait, draft)
         return await self._grant(account, least, kind, wait, draft)
@@ -80,8 +87,12 @@ class Ledger:
         account.in_flight += 1
         account.pending_bytes += charged
         try:
-            await self._take(account, size, wait)
-            segment = await self._create(size, kind, draft)
+            own = sum(grant.size for grant in account.leased)
+            seconds = self.trim_wait if wait and own + size <= self.capacity else 0
+            request = Request(account.job, Kind.DRAFT if draft else Kind.LEASE, size)
+            if not await self.waiters.wait(account, request, seconds):
+                raise self.refuse(account, request)
+            segment = await self._create(account, size, kind, draft)
         finally:
             account.pending_bytes -= charged
             account.in_flight -= 1
@@ -97,17 +108,7 @@ class Ledger:
             raise
         return grant
 
-    async def _take(self, account: Account, size: int, wait: bool) -> None:
-        """Add ``size`` to the bytes in use, waiting for other clients to trim if that may help."""
-        if self.used + size <= self.capacity:
-            self.used += size
-            return
-        own = sum(grant.size for grant in account.leased)
-        may_wait = wait and self.trim_wait and not account.closed and own + size <= self.capacity
-        if not (may_wait and await self._waiters.wait(account, size, self.trim_wait)):
-            raise self._over_capacity(account, size)
-
-    async def _create(self, size: int, kind: str, draft: bool) -> Segment:
+    async def _create(self, account: Account, size: int, kind: str, draft: bool) -> Segment:
         """Make a segment from bytes that have been taken, and put them back if that fails."""
         segment_id = secrets.randbits(63) | 1  # unique across brokers too
         if kind == "private":
@@ -117,21 +118,9 @@ class Ledger:
                 lambda: self.device.create(segment_id, size, kind, zero=self.zero, draft=draft)
             )
         except BaseException:
-            self._put_back(size)
+            self.schedule.count(None if draft else account.job, -size)
+            self.waiters.settle()
             raise
-
-    def _put_back(self, size: int) -> None:
-        # Waiters are served at once, before the client that released the bytes can ask again.
-        self.used -= size
-        self.used += self._waiters.serve(self.capacity - self.used)
-
-    def _ask_to_trim(self, waiting: list[Waiter]) -> None:
-        short = self.used + sum(waiter.size for waiter in waiting) - self.capacity
-        askers = {waiter.account for waiter in waiting}
-        for other in self.accounts:
-            if other.ask_to_trim and other.holds and askers != {other}:
-                self.counters.totals["trim_requests"] += 1
-                other.ask_to_trim(min(max(short, 1), self.capacity))
 
     def attach(self, account: Account, grant: Grant) -> None:
         attached = account.holds.total() - len(account.leased)
@@ -154,9 +143,16 @@ class Ledger:
                 if not grant:
                     grant = Grant(segment_id, size, None, leased, published=not leased)
                     self.grants[segment_id] = grant
-                    self.used += size
+                    self.schedule.count(account.job if leased else None, size)
                 grant.holds += 1
                 account.holds[grant] += 1
+
+    def transfer(self, source: Account, target: Account, holds: Counter[Grant]) -> None:
+        """Move holds between a survivor's account and that of its open arena."""
+        source.holds, target.holds = source.holds - holds, target.holds + holds
+        leased = sum(grant.size for grant in holds if grant.leased)
+        self.schedule.count(source.job, -leased)
+        self.schedule.count(target.job, leased)
 
     def held_by(self, account: Account, segment_id: int) -> Grant:
         grant = self.grants.get(segment_id)
@@ -180,7 +176,9 @@ class Ledger:
         made = [(g.segment, not g.published) for g in gone if g.segment and not g.segment.private]
         if made:
             await in_thread_or_here(lambda: self._destroy(made))
-        self._put_back(sum(grant.size for grant in gone))
+        for grant in gone:
+            self.schedule.count(account.job if grant.leased else None, -grant.size)
+        self.waiters.settle()  # at once, before the client that released the bytes can ask again
 
     async def close(self, account: Account) -> None:
         account.closed = True
@@ -199,31 +197,9 @@ class Ledger:
             except ArenaError as error:
                 logs.error("device_error", f"a segment could not be freed: {error}")
 
-    def _over_quota(self, account: Account, size: int) -> OutOfMemoryError:
-        error = OutOfMemoryError(
-            f"{account.name} holds {format_size(account.leased_bytes)} of its quota of "
-            f"{format_size(account.quota)}, and needs {format_size(size)} more",
-            requested=size,
-            used=account.leased_bytes,
-            limit=account.quota,
-            over_quota=True,
-            holders=[(account.name, account.leased_bytes)],
-        )
-        return self.note_refusal(account, error)
-
-    def _over_capacity(self, account: Account, size: int) -> OutOfMemoryError:
-        held = Counter({each: sum(grant.size for grant in each.holds) for each in self.accounts})
-        holders = [(each.name, nbytes) for each, nbytes in held.most_common(TOP_HOLDERS) if nbytes]
-        listed = format_holders(holders)
-        error = OutOfMemoryError(
-            f"the broker has granted {format_size(self.used)} of its capacity of "
-            f"{format_size(self.capacity)}{f' ({listed})' if listed else ''}, and "
-            f"{format_size(size)} more is needed",
-            requested=size,
-            used=self.used,
-            limit=self.capacity,
-            holders=holders,
-        )
+    def refuse(self, account: Account, request: Request) -> OutOfMemoryError:
+        """Return the error for a request that found no room."""
+        error = refusals.over_capacity(self.schedule, self.accounts, request)
         return self.note_refusal(account, error)
 
     def note_refusal(self, account: Account, error: OutOfMemoryError) -> OutOfMemoryError:

@@ -12,6 +12,7 @@ from typing import Any
 from arena_broker import logs, messages
 from arena_broker.budget.accounts import Account
 from arena_broker.budget.ledger import Ledger
+from arena_broker.budget.schedule import Request
 from arena_broker.clients.link import Link
 from arena_broker.rpc.arena import RpcArena
 from arena_broker.telemetry.counters import ArenaTally
@@ -41,6 +42,10 @@ class Client:
     rpc_arena: RpcArena | None = None
     rpcs: int = 0
     open_watch: Callable[[link_pb2.Watch], socket.socket] | None = None
+    claim: Request | None = None  # from joining the queue until the client has heard the answer
+    spilled_bytes: int = 0
+    asked_to_pause: bool = False
+    paused: bool = False
     _page: int | None = None  # the memory file in which a leased arena keeps its counters
 
     def require_link(self) -> Link:
@@ -83,6 +88,9 @@ class Client:
         capturing = bool(figures.pop("capturing"))
         return pb.Stats(**figures, capturing=capturing, rpcs=self.rpcs)
 
+    def live_bytes(self) -> int:
+        return self.stats().live_bytes
+
     def status(self) -> pb.ClientStatus:
         stats = self.stats()
         free = 0 if self.account.closed else stats.reserved_bytes - stats.live_bytes
@@ -100,6 +108,10 @@ class Client:
             debug=self.policy.debug,
             stats=stats,
             fragmentation=max(1 - stats.largest_free_bytes / free, 0) if free else 0,
+            claimed_bytes=self.account.job.claimed,
+            spilled_bytes=self.spilled_bytes,
+            asked_to_pause=self.asked_to_pause,
+            paused=self.paused,
         )
 
     def log(self, event: str, text: str, log: Any = logs.info, **fields: object) -> None:

@@ -70,9 +70,12 @@ class Link:
         return theirs
 
     def ask_to_trim(self, nbytes: int) -> None:
+        self.notify(link_pb2.Notice(trim_bytes=nbytes))
+
+    def notify(self, notice: link_pb2.Notice) -> None:
         if self._notices:
             with contextlib.suppress(OSError):  # a suspended client's buffer is full of requests
-                self._notices.send(link_pb2.Notice(trim_bytes=nbytes).SerializeToString())
+                self._notices.send(notice.SerializeToString())
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         socket.send_fds(self._connection, [message.SerializeToString()], fds)

@@ -20,6 +20,7 @@ from arena_broker.budget.accounts import Account
 from arena_broker.budget.journal import Journal, Record, key_of
 from arena_broker.budget.ledger import Ledger
 from arena_broker.budget.quotas import choose_policy, choose_quota
+from arena_broker.clients.claims import Claims
 from arena_broker.clients.client import Client
 from arena_broker.clients.link import Links
 from arena_broker.config import Config
@@ -51,6 +52,7 @@ class Registry:
         self.max_quota = min(self.config.max_quota or self.ledger.capacity, self.ledger.capacity)
         self.tasks = Tasks()
         self.clients: dict[str, Client] = {}  # by token
+        self.claims = Claims(self.ledger, self.clients.values(), self.config.spill_capacity)
         self.survivors: dict[str, Account] = {}  # by the key of their journal
         self.draining = False
         self.failure: str | None = None  # the device's sticky error
@@ -128,10 +130,12 @@ class Registry:
         if link:
             link.claim(partial(client.answer_fetch, self.ledger), partial(self._link_ended, client))
             account.journal = Journal(self.journals, key_of(token))
-            account.ask_to_trim = link.ask_to_trim
+            account.ask_to_trim, account.notify = link.ask_to_trim, link.notify
+        account.job.live_bytes = client.live_bytes
         try:
             if resumed:
                 await self._resume(account, request.resume)
+                self.claims.restore(client, request.resume)
             if not leases:
                 await self._start_engine(client)
         except BaseException:
@@ -170,7 +174,7 @@ class Registry:
         attached = [(segment.id, segment.size) for segment in resume.attached]
         if before := self.survivors.pop(key_of(resume.token), None):
             self.ledger.accounts.discard(before)
-            account.holds = before.holds
+            self.ledger.transfer(before, account, before.holds)
             await self.ledger.release(account, account.all_except(n for n, _ in leased + attached))
         else:
             self.ledger.adopt(account, Record(account.name, leased, attached))
@@ -184,7 +188,7 @@ class Registry:
         if inherited and journal and not process_ended and journal.locked():
             survivor = self.survivors[journal.key] = self.ledger.open(account.name, 0, journal)
             account.journal = None
-            survivor.holds, account.holds = inherited, account.holds - inherited
+            self.ledger.transfer(account, survivor, inherited)
             with contextlib.suppress(OSError):  # an outdated record only overcounts, which is safe
                 survivor.save()
         self.tasks.start(self.close(client))
@@ -193,6 +197,7 @@ class Registry:
         """End an arena. Segments to ``keep`` stay charged until they are given back."""
         client.account.closed = True
         client.account.ask_to_trim = None
+        self.claims.forget(client)
         if client.rpc_arena:
             await client.rpc_arena.close()
             self._closed_engines.add(client.rpc_arena.engine)

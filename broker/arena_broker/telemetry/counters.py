@@ -21,6 +21,7 @@ class Counters:
     def __init__(self) -> None:
         self.started = time.monotonic()
         self.totals: Counter[str] = Counter()  # by the fields of Totals in arena.proto
+        self.waited_seconds = 0.0
         self.refusals = dict.fromkeys(REFUSAL_REASONS, 0)
         zeros = [0] * (len(LATENCY_BOUNDS) + 1)
         self.methods = {m: pb.MethodStats(method=m, counts=zeros) for m in SERVICE.methods_by_name}

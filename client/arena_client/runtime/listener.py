@@ -105,6 +105,7 @@ class Listener(ABC):
         resources.release_unused()
         if not resources.released:
             self._session.reconcile()
+            self._session.claims.attend()
 
     def _read_notices(self) -> None:
         notices, wanted = self._session.channel.notices, 0
@@ -112,7 +113,9 @@ class Listener(ABC):
         notices.setblocking(False)
         with contextlib.suppress(BlockingIOError, ConnectionError):
             while packet := notices.recv(limits.PACKET_BYTES):
-                wanted = link_pb2.Notice.FromString(packet).trim_bytes  # the latest counts
+                notice = link_pb2.Notice.FromString(packet)
+                wanted = notice.trim_bytes or wanted  # the latest counts
+                self._session.claims.hear(notice)
             self._life.apply(Event.DISCONNECT)
             self._session.channel.close()
             if not self.resources.released:  # a broker ends the link once the arena holds nothing

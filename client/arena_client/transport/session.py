@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Generic, TypeVar, cast
 
 from arena_client.lifecycle import Event, Lifecycle, Link, Phase
 from arena_client.transport.channel import Channel, Reply, method_for
+from arena_client.transport.claims import Claims
 from arena_client.transport.errors import NoAnswerError
 from arena_client.transport.forks import gate
 from arena_client.transport.held_segments import HeldSegments
@@ -60,6 +61,7 @@ class Session:
         self.channel = Channel(path, timeout)
         self.terms = self._open(self.channel, request)
         self.token = self.terms.token
+        self.claims = Claims(self)
 
     def _open(self, channel: Channel, request: pb.OpenArenaRequest) -> pb.OpenArenaResponse:
         try:
@@ -100,10 +102,12 @@ class Session:
         with self.held.lock:
             request.resume.leased.extend(self.held.leased)
             request.resume.attached.extend(self.held.attached)
+            self.claims.describe(request.resume)
             terms = self._open(channel, request)
             # It stays connected even to a broker that it cannot use, which must count its memory.
             mismatched = len({(t.device.uuid, t.handles) for t in (terms, self.terms)}) > 1
             self.channel, self.held.doubtful = channel, False
+            self.claims.terms = terms
             self.life.apply(Event.MISMATCH if mismatched else Event.RECONNECT)
 
     # Calls.
