@@ -622,6 +622,13 @@ class ClientStatus(google.protobuf.message.Message):
     STATS_FIELD_NUMBER: builtins.int
     FRAGMENTATION_FIELD_NUMBER: builtins.int
     ID_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
+    TURN_SECONDS_FIELD_NUMBER: builtins.int
+    CLAIMED_BYTES_FIELD_NUMBER: builtins.int
+    AWAITED_BYTES_FIELD_NUMBER: builtins.int
+    SPILLED_BYTES_FIELD_NUMBER: builtins.int
+    ASKED_TO_PAUSE_FIELD_NUMBER: builtins.int
+    PAUSED_FIELD_NUMBER: builtins.int
     name: builtins.str
     mode: global___Mode.ValueType
     state: builtins.str
@@ -639,6 +646,18 @@ class ClientStatus(google.protobuf.message.Message):
     """the share of its free bytes outside its largest free block"""
     id: builtins.int
     """counts arenas from 1 in each run of the broker; 0 if absent"""
+    turn: builtins.str
+    """holding, learning (holding, with no known peak), waiting, or empty"""
+    turn_seconds: builtins.float
+    """how long it has held its turn, or waited"""
+    claimed_bytes: builtins.int
+    """what it may hold in all without being refused"""
+    awaited_bytes: builtins.int
+    """what it waits for, beyond what it has"""
+    spilled_bytes: builtins.int
+    asked_to_pause: builtins.bool
+    paused: builtins.bool
+    """because it was asked to"""
     @property
     def stats(self) -> global___Stats:
         """in lease mode, as the client reports them"""
@@ -659,9 +678,16 @@ class ClientStatus(google.protobuf.message.Message):
         stats: global___Stats | None = ...,
         fragmentation: builtins.float = ...,
         id: builtins.int = ...,
+        turn: builtins.str = ...,
+        turn_seconds: builtins.float = ...,
+        claimed_bytes: builtins.int = ...,
+        awaited_bytes: builtins.int = ...,
+        spilled_bytes: builtins.int = ...,
+        asked_to_pause: builtins.bool = ...,
+        paused: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_uid", b"_uid", "stats", b"stats", "uid", b"uid"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_uid", b"_uid", "attached_bytes", b"attached_bytes", "debug", b"debug", "fragmentation", b"fragmentation", "held_bytes", b"held_bytes", "id", b"id", "mode", b"mode", "name", b"name", "pid", b"pid", "poison", b"poison", "quota", b"quota", "state", b"state", "stats", b"stats", "uid", b"uid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_uid", b"_uid", "asked_to_pause", b"asked_to_pause", "attached_bytes", b"attached_bytes", "awaited_bytes", b"awaited_bytes", "claimed_bytes", b"claimed_bytes", "debug", b"debug", "fragmentation", b"fragmentation", "held_bytes", b"held_bytes", "id", b"id", "mode", b"mode", "name", b"name", "paused", b"paused", "pid", b"pid", "poison", b"poison", "quota", b"quota", "spilled_bytes", b"spilled_bytes", "state", b"state", "stats", b"stats", "turn", b"turn", "turn_seconds", b"turn_seconds", "uid", b"uid"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_uid", b"_uid"]) -> typing.Literal["uid"] | None: ...
 
 global___ClientStatus = ClientStatus
@@ -679,6 +705,9 @@ class Totals(google.protobuf.message.Message):
     SKIPPED_FILLS_FIELD_NUMBER: builtins.int
     STALE_FREES_FIELD_NUMBER: builtins.int
     TRIM_REQUESTS_FIELD_NUMBER: builtins.int
+    TURNS_FIELD_NUMBER: builtins.int
+    WAITED_SECONDS_FIELD_NUMBER: builtins.int
+    DEADLOCKS_FIELD_NUMBER: builtins.int
     arenas_opened: builtins.int
     steps: builtins.int
     allocations: builtins.int
@@ -687,6 +716,12 @@ class Totals(google.protobuf.message.Message):
     stale_frees: builtins.int
     trim_requests: builtins.int
     """times that a client was asked for its idle segments"""
+    turns: builtins.int
+    """turns granted"""
+    waited_seconds: builtins.float
+    """by claims that have left the queue"""
+    deadlocks: builtins.int
+    """requests refused because the holders were waiting for each other"""
     def __init__(
         self,
         *,
@@ -697,8 +732,11 @@ class Totals(google.protobuf.message.Message):
         skipped_fills: builtins.int = ...,
         stale_frees: builtins.int = ...,
         trim_requests: builtins.int = ...,
+        turns: builtins.int = ...,
+        waited_seconds: builtins.float = ...,
+        deadlocks: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "arenas_opened", b"arenas_opened", "poison_fills", b"poison_fills", "skipped_fills", b"skipped_fills", "stale_frees", b"stale_frees", "steps", b"steps", "trim_requests", b"trim_requests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "arenas_opened", b"arenas_opened", "deadlocks", b"deadlocks", "poison_fills", b"poison_fills", "skipped_fills", b"skipped_fills", "stale_frees", b"stale_frees", "steps", b"steps", "trim_requests", b"trim_requests", "turns", b"turns", "waited_seconds", b"waited_seconds"]) -> None: ...
 
 global___Totals = Totals
 
@@ -782,6 +820,9 @@ class GetStatusResponse(google.protobuf.message.Message):
     LATENCY_BOUNDS_FIELD_NUMBER: builtins.int
     METHODS_FIELD_NUMBER: builtins.int
     METRICS_ADDRESS_FIELD_NUMBER: builtins.int
+    CLAIMED_BYTES_FIELD_NUMBER: builtins.int
+    SPILLED_BYTES_FIELD_NUMBER: builtins.int
+    SPILL_CAPACITY_FIELD_NUMBER: builtins.int
     version: builtins.str
     handles: global___HandleKind.ValueType
     capacity: builtins.int
@@ -800,6 +841,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     max_clients: builtins.int
     metrics_address: builtins.str
     """HOST:PORT, if it serves metrics"""
+    claimed_bytes: builtins.int
+    """set aside for claims, and not yet leased"""
+    spilled_bytes: builtins.int
+    spill_capacity: builtins.int
     @property
     def device(self) -> global___DeviceInfo: ...
     @property
@@ -841,9 +886,13 @@ class GetStatusResponse(google.protobuf.message.Message):
         latency_bounds: collections.abc.Iterable[builtins.float] | None = ...,
         methods: collections.abc.Iterable[global___MethodStats] | None = ...,
         metrics_address: builtins.str = ...,
+        claimed_bytes: builtins.int = ...,
+        spilled_bytes: builtins.int = ...,
+        spill_capacity: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["device", b"device", "totals", b"totals"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["buffers", b"buffers", "capacity", b"capacity", "clients", b"clients", "device", b"device", "fragmentation", b"fragmentation", "handles", b"handles", "latency_bounds", b"latency_bounds", "live_bytes", b"live_bytes", "max_clients", b"max_clients", "methods", b"methods", "metrics_address", b"metrics_address", "pid", b"pid", "published_bytes", b"published_bytes", "refusals", b"refusals", "refusals_by_reason", b"refusals_by_reason", "reserved_bytes", b"reserved_bytes", "state", b"state", "totals", b"totals", "uptime_seconds", b"uptime_seconds", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_spill_capacity", b"_spill_capacity", "device", b"device", "spill_capacity", b"spill_capacity", "totals", b"totals"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_spill_capacity", b"_spill_capacity", "buffers", b"buffers", "capacity", b"capacity", "claimed_bytes", b"claimed_bytes", "clients", b"clients", "device", b"device", "fragmentation", b"fragmentation", "handles", b"handles", "latency_bounds", b"latency_bounds", "live_bytes", b"live_bytes", "max_clients", b"max_clients", "methods", b"methods", "metrics_address", b"metrics_address", "pid", b"pid", "published_bytes", b"published_bytes", "refusals", b"refusals", "refusals_by_reason", b"refusals_by_reason", "reserved_bytes", b"reserved_bytes", "spill_capacity", b"spill_capacity", "spilled_bytes", b"spilled_bytes", "state", b"state", "totals", b"totals", "uptime_seconds", b"uptime_seconds", "version", b"version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_spill_capacity", b"_spill_capacity"]) -> typing.Literal["spill_capacity"] | None: ...
 
 global___GetStatusResponse = GetStatusResponse
 
@@ -860,19 +909,35 @@ class OpenArenaRequest(google.protobuf.message.Message):
         TOKEN_FIELD_NUMBER: builtins.int
         LEASED_FIELD_NUMBER: builtins.int
         ATTACHED_FIELD_NUMBER: builtins.int
+        ROOM_FIELD_NUMBER: builtins.int
+        SPILLED_BYTES_FIELD_NUMBER: builtins.int
+        ASKED_TO_PAUSE_FIELD_NUMBER: builtins.int
+        PAUSED_FIELD_NUMBER: builtins.int
         token: builtins.str
+        spilled_bytes: builtins.int
+        asked_to_pause: builtins.bool
+        paused: builtins.bool
         @property
         def leased(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Segment]: ...
         @property
         def attached(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Segment]: ...
+        @property
+        def room(self) -> global___Room:
+            """its claim, which is restored as far as there is room"""
+
         def __init__(
             self,
             *,
             token: builtins.str = ...,
             leased: collections.abc.Iterable[global___Segment] | None = ...,
             attached: collections.abc.Iterable[global___Segment] | None = ...,
+            room: global___Room | None = ...,
+            spilled_bytes: builtins.int = ...,
+            asked_to_pause: builtins.bool = ...,
+            paused: builtins.bool = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["attached", b"attached", "leased", b"leased", "token", b"token"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["room", b"room"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["asked_to_pause", b"asked_to_pause", "attached", b"attached", "leased", b"leased", "paused", b"paused", "room", b"room", "spilled_bytes", b"spilled_bytes", "token", b"token"]) -> None: ...
 
     NAME_FIELD_NUMBER: builtins.int
     MODE_FIELD_NUMBER: builtins.int
@@ -919,6 +984,20 @@ global___OpenArenaRequest = OpenArenaRequest
 class OpenArenaResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class Spill(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        DIRECTORY_FIELD_NUMBER: builtins.int
+        directory: builtins.str
+        """where a paused arena keeps its copy; if empty, in memory"""
+        def __init__(
+            self,
+            *,
+            directory: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["directory", b"directory"]) -> None: ...
+
     TOKEN_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     HANDLES_FIELD_NUMBER: builtins.int
@@ -929,6 +1008,7 @@ class OpenArenaResponse(google.protobuf.message.Message):
     TTL_SECONDS_FIELD_NUMBER: builtins.int
     TRIM_WAIT_SECONDS_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    SPILL_FIELD_NUMBER: builtins.int
     token: builtins.str
     handles: global___HandleKind.ValueType
     quota: builtins.int
@@ -942,6 +1022,10 @@ class OpenArenaResponse(google.protobuf.message.Message):
     name: builtins.str
     @property
     def device(self) -> global___DeviceInfo: ...
+    @property
+    def spill(self) -> global___OpenArenaResponse.Spill:
+        """absent if the broker has no claims"""
+
     def __init__(
         self,
         *,
@@ -955,9 +1039,10 @@ class OpenArenaResponse(google.protobuf.message.Message):
         ttl_seconds: builtins.float = ...,
         trim_wait_seconds: builtins.float = ...,
         name: builtins.str = ...,
+        spill: global___OpenArenaResponse.Spill | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["device", b"device"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["debug", b"debug", "device", b"device", "handles", b"handles", "name", b"name", "poison", b"poison", "quarantine_bytes", b"quarantine_bytes", "quota", b"quota", "token", b"token", "trim_wait_seconds", b"trim_wait_seconds", "ttl_seconds", b"ttl_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["device", b"device", "spill", b"spill"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["debug", b"debug", "device", b"device", "handles", b"handles", "name", b"name", "poison", b"poison", "quarantine_bytes", b"quarantine_bytes", "quota", b"quota", "spill", b"spill", "token", b"token", "trim_wait_seconds", b"trim_wait_seconds", "ttl_seconds", b"ttl_seconds"]) -> None: ...
 
 global___OpenArenaResponse = OpenArenaResponse
 
@@ -1128,6 +1213,192 @@ class LeaseSegmentResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["segment", b"segment"]) -> None: ...
 
 global___LeaseSegmentResponse = LeaseSegmentResponse
+
+@typing.final
+class Room(google.protobuf.message.Message):
+    """Room that is set aside for an arena. Its leases are not refused until it holds more than this."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NBYTES_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
+    LEARNING_FIELD_NUMBER: builtins.int
+    SWITCH_SECONDS_FIELD_NUMBER: builtins.int
+    nbytes: builtins.int
+    """in all, including the segments that it holds"""
+    turn: builtins.bool
+    """the arena gives the room up when a Notice asks it to"""
+    learning: builtins.bool
+    """it does not know its peak, so no other such turn runs beside it"""
+    switch_seconds: builtins.float
+    """what it last cost to give a turn up and take the memory back"""
+    def __init__(
+        self,
+        *,
+        nbytes: builtins.int = ...,
+        turn: builtins.bool = ...,
+        learning: builtins.bool = ...,
+        switch_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["learning", b"learning", "nbytes", b"nbytes", "switch_seconds", b"switch_seconds", "turn", b"turn"]) -> None: ...
+
+global___Room = Room
+
+@typing.final
+class ClaimRequest(google.protobuf.message.Message):
+    """Joins the queue for room, which replaces the arena's present claim once it is granted. The same
+    request keeps its place: repeat it after a Notice with claim_answered, to learn the answer.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    ROOM_FIELD_NUMBER: builtins.int
+    WAIT_FIELD_NUMBER: builtins.int
+    token: builtins.str
+    wait: builtins.bool
+    """otherwise it leaves the queue, and is refused, unless it has been granted"""
+    @property
+    def room(self) -> global___Room: ...
+    def __init__(
+        self,
+        *,
+        token: builtins.str = ...,
+        room: global___Room | None = ...,
+        wait: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["room", b"room"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["room", b"room", "token", b"token", "wait", b"wait"]) -> None: ...
+
+global___ClaimRequest = ClaimRequest
+
+@typing.final
+class ClaimResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GRANTED_FIELD_NUMBER: builtins.int
+    WAITING_FOR_FIELD_NUMBER: builtins.int
+    TURN_ID_FIELD_NUMBER: builtins.int
+    granted: builtins.bool
+    waiting_for: builtins.str
+    """who has the memory, in words"""
+    turn_id: builtins.int
+    """what notices call this turn"""
+    def __init__(
+        self,
+        *,
+        granted: builtins.bool = ...,
+        waiting_for: builtins.str = ...,
+        turn_id: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["granted", b"granted", "turn_id", b"turn_id", "waiting_for", b"waiting_for"]) -> None: ...
+
+global___ClaimResponse = ClaimResponse
+
+@typing.final
+class ReleaseClaimRequest(google.protobuf.message.Message):
+    """Leaves the queue, and gives up the arena's claim. Its segments stay charged."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    token: builtins.str
+    def __init__(
+        self,
+        *,
+        token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["token", b"token"]) -> None: ...
+
+global___ReleaseClaimRequest = ReleaseClaimRequest
+
+@typing.final
+class ReleaseClaimResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReleaseClaimResponse = ReleaseClaimResponse
+
+@typing.final
+class ReportSpillRequest(google.protobuf.message.Message):
+    """States the size of a paused arena's copy. Growth past the broker's spill capacity is refused."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    NBYTES_FIELD_NUMBER: builtins.int
+    PAUSED_FIELD_NUMBER: builtins.int
+    token: builtins.str
+    nbytes: builtins.int
+    paused: builtins.bool
+    """it has paused as AskToPause asked"""
+    def __init__(
+        self,
+        *,
+        token: builtins.str = ...,
+        nbytes: builtins.int = ...,
+        paused: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["nbytes", b"nbytes", "paused", b"paused", "token", b"token"]) -> None: ...
+
+global___ReportSpillRequest = ReportSpillRequest
+
+@typing.final
+class ReportSpillResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReportSpillResponse = ReportSpillResponse
+
+@typing.final
+class AskToPauseRequest(google.protobuf.message.Message):
+    """Asks the leased arenas of a name to pause at their next safe point, or to resume. Only their
+    owner and root may.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    RESUME_FIELD_NUMBER: builtins.int
+    ticket: builtins.str
+    """from a link's greeting"""
+    name: builtins.str
+    resume: builtins.bool
+    def __init__(
+        self,
+        *,
+        ticket: builtins.str = ...,
+        name: builtins.str = ...,
+        resume: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "resume", b"resume", "ticket", b"ticket"]) -> None: ...
+
+global___AskToPauseRequest = AskToPauseRequest
+
+@typing.final
+class AskToPauseResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """as in ClientStatus"""
+
+    def __init__(
+        self,
+        *,
+        ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids"]) -> None: ...
+
+global___AskToPauseResponse = AskToPauseResponse
 
 @typing.final
 class AllocRequest(google.protobuf.message.Message):

@@ -64,6 +64,26 @@ class ArenaServiceStub(object):
                 request_serializer=arena_dot_v1_dot_arena__pb2.LeaseSegmentRequest.SerializeToString,
                 response_deserializer=arena_dot_v1_dot_arena__pb2.LeaseSegmentResponse.FromString,
                 _registered_method=True)
+        self.Claim = channel.unary_unary(
+                '/arena.v1.ArenaService/Claim',
+                request_serializer=arena_dot_v1_dot_arena__pb2.ClaimRequest.SerializeToString,
+                response_deserializer=arena_dot_v1_dot_arena__pb2.ClaimResponse.FromString,
+                _registered_method=True)
+        self.ReleaseClaim = channel.unary_unary(
+                '/arena.v1.ArenaService/ReleaseClaim',
+                request_serializer=arena_dot_v1_dot_arena__pb2.ReleaseClaimRequest.SerializeToString,
+                response_deserializer=arena_dot_v1_dot_arena__pb2.ReleaseClaimResponse.FromString,
+                _registered_method=True)
+        self.ReportSpill = channel.unary_unary(
+                '/arena.v1.ArenaService/ReportSpill',
+                request_serializer=arena_dot_v1_dot_arena__pb2.ReportSpillRequest.SerializeToString,
+                response_deserializer=arena_dot_v1_dot_arena__pb2.ReportSpillResponse.FromString,
+                _registered_method=True)
+        self.AskToPause = channel.unary_unary(
+                '/arena.v1.ArenaService/AskToPause',
+                request_serializer=arena_dot_v1_dot_arena__pb2.AskToPauseRequest.SerializeToString,
+                response_deserializer=arena_dot_v1_dot_arena__pb2.AskToPauseResponse.FromString,
+                _registered_method=True)
         self.Alloc = channel.unary_unary(
                 '/arena.v1.ArenaService/Alloc',
                 request_serializer=arena_dot_v1_dot_arena__pb2.AllocRequest.SerializeToString,
@@ -234,6 +254,31 @@ class ArenaServiceServicer(object):
     def LeaseSegment(self, request, context):
         """Lease mode.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Claim(self, request, context):
+        """Lease mode: pauses and turns. None of these calls waits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseClaim(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportSpill(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AskToPause(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -431,6 +476,26 @@ def add_ArenaServiceServicer_to_server(servicer, server):
                     servicer.LeaseSegment,
                     request_deserializer=arena_dot_v1_dot_arena__pb2.LeaseSegmentRequest.FromString,
                     response_serializer=arena_dot_v1_dot_arena__pb2.LeaseSegmentResponse.SerializeToString,
+            ),
+            'Claim': grpc.unary_unary_rpc_method_handler(
+                    servicer.Claim,
+                    request_deserializer=arena_dot_v1_dot_arena__pb2.ClaimRequest.FromString,
+                    response_serializer=arena_dot_v1_dot_arena__pb2.ClaimResponse.SerializeToString,
+            ),
+            'ReleaseClaim': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseClaim,
+                    request_deserializer=arena_dot_v1_dot_arena__pb2.ReleaseClaimRequest.FromString,
+                    response_serializer=arena_dot_v1_dot_arena__pb2.ReleaseClaimResponse.SerializeToString,
+            ),
+            'ReportSpill': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportSpill,
+                    request_deserializer=arena_dot_v1_dot_arena__pb2.ReportSpillRequest.FromString,
+                    response_serializer=arena_dot_v1_dot_arena__pb2.ReportSpillResponse.SerializeToString,
+            ),
+            'AskToPause': grpc.unary_unary_rpc_method_handler(
+                    servicer.AskToPause,
+                    request_deserializer=arena_dot_v1_dot_arena__pb2.AskToPauseRequest.FromString,
+                    response_serializer=arena_dot_v1_dot_arena__pb2.AskToPauseResponse.SerializeToString,
             ),
             'Alloc': grpc.unary_unary_rpc_method_handler(
                     servicer.Alloc,
@@ -725,6 +790,114 @@ class ArenaService(object):
             '/arena.v1.ArenaService/LeaseSegment',
             arena_dot_v1_dot_arena__pb2.LeaseSegmentRequest.SerializeToString,
             arena_dot_v1_dot_arena__pb2.LeaseSegmentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Claim(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/arena.v1.ArenaService/Claim',
+            arena_dot_v1_dot_arena__pb2.ClaimRequest.SerializeToString,
+            arena_dot_v1_dot_arena__pb2.ClaimResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseClaim(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/arena.v1.ArenaService/ReleaseClaim',
+            arena_dot_v1_dot_arena__pb2.ReleaseClaimRequest.SerializeToString,
+            arena_dot_v1_dot_arena__pb2.ReleaseClaimResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportSpill(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/arena.v1.ArenaService/ReportSpill',
+            arena_dot_v1_dot_arena__pb2.ReportSpillRequest.SerializeToString,
+            arena_dot_v1_dot_arena__pb2.ReportSpillResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AskToPause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/arena.v1.ArenaService/AskToPause',
+            arena_dot_v1_dot_arena__pb2.AskToPauseRequest.SerializeToString,
+            arena_dot_v1_dot_arena__pb2.AskToPauseResponse.FromString,
             options,
             channel_credentials,
             insecure,

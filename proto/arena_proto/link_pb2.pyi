@@ -133,14 +133,47 @@ global___Fetched = Fetched
 class Notice(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class TurnWanted(google.protobuf.message.Message):
+        """Repeated for as long as another client waits for room."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        TURN_ID_FIELD_NUMBER: builtins.int
+        TIME_UP_FIELD_NUMBER: builtins.int
+        turn_id: builtins.int
+        time_up: builtins.bool
+        """give the turn up at the next safe point; otherwise, only if it is unused"""
+        def __init__(
+            self,
+            *,
+            turn_id: builtins.int = ...,
+            time_up: builtins.bool = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["time_up", b"time_up", "turn_id", b"turn_id"]) -> None: ...
+
     TRIM_BYTES_FIELD_NUMBER: builtins.int
+    CLAIM_ANSWERED_FIELD_NUMBER: builtins.int
+    TURN_WANTED_FIELD_NUMBER: builtins.int
+    PAUSE_FIELD_NUMBER: builtins.int
     trim_bytes: builtins.int
     """another client needs this much: return idle segments"""
+    claim_answered: builtins.bool
+    """repeat the Claim call"""
+    pause: builtins.bool
+    """pause at the next safe point, or resume"""
+    @property
+    def turn_wanted(self) -> global___Notice.TurnWanted: ...
     def __init__(
         self,
         *,
         trim_bytes: builtins.int = ...,
+        claim_answered: builtins.bool = ...,
+        turn_wanted: global___Notice.TurnWanted | None = ...,
+        pause: builtins.bool | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["trim_bytes", b"trim_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_pause", b"_pause", "pause", b"pause", "turn_wanted", b"turn_wanted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_pause", b"_pause", "claim_answered", b"claim_answered", "pause", b"pause", "trim_bytes", b"trim_bytes", "turn_wanted", b"turn_wanted"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_pause", b"_pause"]) -> typing.Literal["pause"] | None: ...
 
 global___Notice = Notice

@@ -91,6 +91,7 @@ class Daemon:
             zero=config.zero,
             trim_wait=config.trim_wait,
             descriptors=_descriptors_for_segments(most_links),
+            turn_seconds=config.turn_seconds,
         )
         self._server = grpc.aio.server(
             interceptors=[Interceptor(counters, self._fail_if_sticky)],

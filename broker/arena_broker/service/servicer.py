@@ -12,6 +12,7 @@ from arena_broker.budget.accounts import Grant
 from arena_broker.buffers.store import Buffers
 from arena_broker.clients.client import Client
 from arena_broker.errors import check_count
+from arena_broker.service.claims import ClaimCalls
 from arena_broker.service.rpc import RpcCalls
 from arena_broker.service.status import broker_status
 from arena_core.errors import ArenaError
@@ -21,7 +22,7 @@ from arena_proto import limits
 
 
 @dataclass(eq=False)
-class Service(RpcCalls):
+class Service(ClaimCalls, RpcCalls):
     """A handler reports a failure by raising. The interceptor turns that into a gRPC status."""
 
     buffers: Buffers
@@ -50,6 +51,7 @@ class Service(RpcCalls):
             quarantine_bytes=client.policy.quarantine_bytes,
             ttl_seconds=0 if client.link else config.ttl,
             trim_wait_seconds=config.trim_wait,
+            spill=pb.OpenArenaResponse.Spill(directory=str(config.spill_dir or "")),
         )
 
     async def CloseArena(self, request: pb.CloseArenaRequest, _: Any) -> pb.CloseArenaResponse:
