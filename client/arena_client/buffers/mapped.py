@@ -9,11 +9,18 @@ from arena_client.runtime.base import Runtime
 from arena_client.runtime.block_records import BlockRecords
 from arena_client.runtime.owner import Owner
 from arena_client.transport.session import Acquired
+from arena_core import _native
 from arena_core.access import Access
 from arena_core.address_space import AddressSpace
 from arena_core.engine import await_streams
 from arena_core.errors import ArenaError
 from arena_proto import arena_pb2 as pb
+
+_WRITE_FAULT = (
+    "arena-broker: this process wrote to the named buffer {!r}, which is attached read-only. "
+    "Copy an array before changing it, or load a module with load_into()."
+)
+_GPU_FAULT = "arena-broker: the CPU touched the named buffer {!r}, which is in GPU memory."
 
 
 class MappedBuffer(BlockRecords):
@@ -29,6 +36,8 @@ class MappedBuffer(BlockRecords):
         self._space = AddressSpace(runtime.device)
         self.mapping = self._space.map_alone(acquired.segment, writable=False)
         self.note_version(acquired)
+        sentence = _WRITE_FAULT if runtime.device.host_addressable else _GPU_FAULT
+        self._named_range = _native.name_range(*self.mapping.span, sentence.format(name))
         self.unfreed: set[int] = set()
         self._used_streams = {runtime.stream.handle}
         self.stream_owners: list[object] = [runtime.stream]  # kept alive, as unmap() waits for them
@@ -83,6 +92,7 @@ class MappedBuffer(BlockRecords):
 
     def unmap(self) -> None:
         await_streams(self.device, self.known_streams())
+        _native.forget_range(self._named_range)
         self._space.discard(self._space.all())
 
 

@@ -1,5 +1,6 @@
 """publish, attach and unpublish."""
 
+import signal
 import subprocess
 import sys
 import threading
@@ -279,3 +280,22 @@ def test_an_attachment_dropped_during_a_capture_is_unmapped_after_it(small, conn
         finally:
             driver("cuGraphDestroy", driver("cuStreamEndCapture", stream))
     eventually(lambda: not buffers(small)[0].readers)
+
+
+@on_host
+def test_a_write_that_kills_the_process_names_the_buffer(small, start_job):
+    job = start_job(small)
+    job.start("""
+        import ctypes, resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        arena = connect()
+        for name in ("earlier", "policy", "later"):
+            arena.publish(name, {"a": np.zeros(9)})
+        arena.attach("earlier"), arena.trim()
+        w, later = arena.attach("policy"), arena.attach("later")
+        arena.publish("policy", {"a": np.ones(9)}), w.refresh()
+        ctypes.memset(w["a"].ptr, 0, 1)
+    """)
+    assert job.process.wait(60) == -signal.SIGSEGV
+    assert job.stderr.count("named buffer") == 1
+    assert "wrote to the named buffer 'policy', which is attached read-only" in job.stderr
