@@ -63,11 +63,16 @@ def load(module: Any, contents: dict[str, Any], strict: bool, copies: Copies) ->
         raise TypeError(f"load_into() needs a state dict, not a {type(contents).__name__}")
     own = module.state_dict(keep_vars=True)
     # A tensor that the module has under several keys needs to be published under only one.
-    sources = {id(own[key]): contents[key] for key in own if isinstance(contents.get(key), Storage)}
+    sources = {
+        id(old): contents[key]
+        for key, old in own.items()
+        if torch.is_tensor(old) and isinstance(contents.get(key), Storage)
+    }
     _check_fit(own, contents, sources, strict)
 
     def replacement(old: Any, storage: Storage) -> Any:
         if isinstance(old, torch.nn.Parameter):
+            old.requires_grad_(False)  # load_state_dict() gives this setting to the replacement
             return torch.nn.Parameter(storage.torch(), requires_grad=False)
         return copies.add(storage) if storage.nbytes <= _LARGEST_COPY else storage.torch()
 
@@ -76,8 +81,6 @@ def load(module: Any, contents: dict[str, Any], strict: bool, copies: Copies) ->
         news = {place: replacement(old, sources[place]) for place, old in olds.items()}
         state = {key: news[id(old)] for key, old in own.items() if id(old) in news}
         extras = {key: contents[key] for key in own if key in contents and key not in state}
-        for old in olds.values():
-            old.requires_grad_(False)  # load_state_dict() gives this setting to the replacement
         # The module's own state fills in for absent keys, which some modules would otherwise reset.
         own.update(state | as_tensors(extras, copy=True))
         module.load_state_dict(own, assign=True)

@@ -101,15 +101,13 @@ class Wait(Generic[T]):
     def _threshold(self, channel: Channel) -> int:
         """Return the number to exceed. A broker that has lost its record starts again at 1, but
         all of its versions are newer than one that was attached under an earlier broker."""
-        attached = self._runtime.resources.attachments.copy()
-        earlier = [
-            each.version
-            for each in attached
+        sources = {
+            each.boot_id
+            for each in self._runtime.resources.attachments.copy()
             if isinstance(each, MappedBuffer)
-            and each.name == self._name
-            and each.boot_id != channel.boot_id
-        ]
-        return 0 if self._newer_than in earlier else self._newer_than
+            and (each.name, each.version) == (self._name, self._newer_than)
+        }
+        return 0 if sources and channel.boot_id not in sources else self._newer_than
 
     def _check(self, acquired: Acquired[pb.AttachResponse]) -> None:
         if acquired.reply.version <= self._threshold(acquired.channel):
