@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18...3.31)
 project(arena_broker LANGUAGES CXX)
 
-option(ARENA_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+set(ARENA_SANITIZE "" CACHE STRING "The sanitizers to build with, as for -fsanitize")
 option(ARENA_CHECKED "Assert the heap's invariants after every operation" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -12,8 +12,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS core/native/*.cpp core/native/*/*.cpp)
 if(ARENA_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g -O1)
-  add_link_options(-fsanitize=address,undefined)
+  add_compile_options(-fsanitize=${ARENA_SANITIZE} -fno-sanitize-recover=all -g1 -O1)
+  add_link_options(-fsanitize=${ARENA_SANITIZE})
   nanobind_add_module(_native NOMINSIZE NOSTRIP ${sources})
 else()
   nanobind_add_module(_native NOMINSIZE LTO ${sources})

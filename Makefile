@@ -32,8 +32,8 @@ lint: $(VENV)/.test $(VENV)/.lint
 stubs:
 	scripts/generate_stubs.sh
 
-sanitize: $(VENV)/.test
-	scripts/sanitize.sh $(BIN)/python
+sanitize: $(VENV)/.test $(CUDA_VENV)/.test
+	scripts/sanitize.sh $(BIN)/python $(CUDA_VENV)/bin/python
 
 test-cuda: $(CUDA_VENV)/.test
 	PATH="$(abspath $(CUDA_VENV))/bin:$$PATH" scripts/with-standin python -m pytest -n 2 tests/frameworks/cuda
