@@ -1,12 +1,14 @@
 """A GPU job that imports NumPy, PyTorch and CuPy itself, after `run` has started."""
 
-import sys
+import ctypes
 
 import cupy
 import numpy
 import torch
 
-assert "arena_core.devices.cuda.driver" not in sys.modules
+NOT_INITIALIZED = 3
+
+assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == NOT_INITIALIZED
 numpy.ones(10)
 tensor = torch.empty(3 << 20, dtype=torch.uint8, device="cuda")
 array = cupy.empty(2 << 20, "uint8")

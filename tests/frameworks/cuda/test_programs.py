@@ -11,12 +11,14 @@ UNAVAILABLE = {
     "mem_pool": "MemPool",
     "tensor_ipc": "another process",
 }
+# The stand-in's memory is real, so a case that fills the GPU gets a small one.
+MACHINES = {"two_devices": {"devices": 2}, "oom_and_recovery": {"memory": 512 << 20}}
 
 
 @pytest.mark.parametrize("mode", LAUNCHERS)
 @pytest.mark.parametrize("case", cases_in("programs_cases") + cases_in("array_cases"))
 def test_program(run_case, case, mode):
-    done = run_case(case, mode, devices=2 if case.endswith("two_devices") else 1)
+    done = run_case(case, mode, **MACHINES.get(case.partition(":")[2], {}))
     assert mode == "stock" or "cuda:0, on a private broker" in done.stderr
 
 
