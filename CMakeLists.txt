@@ -21,8 +21,10 @@ endif()
 target_include_directories(_native PRIVATE core/native kernels/arena_kernels)
 target_include_directories(_native SYSTEM PRIVATE ${NB_DIR}/ext/robin_map/include)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(_native PRIVATE rt)  # timers, before glibc 2.34
 if(ARENA_CHECKED)
   target_compile_definitions(_native PRIVATE ARENA_CHECKED)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION arena_core)
+install(FILES cli/arena_cli/startup/arena_broker_run.pth DESTINATION .)

@@ -25,9 +25,12 @@ from arena_cli.run.identity import Identity, beside, identify, is_stream, rank_i
 from arena_cli.run.outcomes import Report
 from arena_cli.run.stderr import Stderr
 from arena_cli.run.workspace import Workspace
+from arena_core import _native
 
 # Takes the run's own process's report and the program's exit status, and returns the run's.
 Summarise = Callable[[Report, int], int]
+
+_SIGTERM_SECONDS = 5  # for the final checks, after which SIGTERM takes its usual effect
 
 # A program imports one of these only to start a fresh Python.
 _STARTERS = {
@@ -73,6 +76,8 @@ class Process:
         self._frameworks = Frameworks(
             self._arenas, self._features, os.environ, host_chosen=options.device == HOST
         )
+        self._poison_warning = _PoisonWarning()
+        logging.getLogger("arena").addFilter(self._poison_warning)
         self._begin(fresh=True)
         self._arenas.start(at_once=summarise is not None)
         os.register_at_fork(after_in_parent=self._note_fork, after_in_child=self._forked)
@@ -89,7 +94,7 @@ class Process:
             self._arenas.record = self._options.record
         elif not self._arenas.left_alone:
             self._arenas.record = self._trace_of_child(fresh=fresh)
-            logging.getLogger("arena").addFilter(_is_not_about_poison)
+            self._poison_warning.wanted = False
 
     def _trace_of_child(self, *, fresh: bool) -> Path | None:
         if not self._options.record or is_stream(self._options.record):
@@ -161,6 +166,7 @@ class Process:
         if wanted and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             with contextlib.suppress(ValueError):  # only the main thread may set a handler
                 signal.signal(signal.SIGTERM, self._terminate)
+                _native.limit_sigterm_handler(_SIGTERM_SECONDS)
 
     def _terminate(self, number: int, _frame: FrameType | None) -> None:
         if signal.getsignal(number) != self._terminate:
@@ -197,6 +203,13 @@ class Process:
         return []
 
 
-def _is_not_about_poison(record: logging.LogRecord) -> bool:
-    """Otherwise each worker of each epoch would warn of poison's cost."""
-    return not str(record.msg).startswith("poison is on")
+class _PoisonWarning(logging.Filter):
+    """Lets the warning of poison's cost through once, and not for each arena and each worker."""
+
+    wanted = True
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not str(record.msg).startswith("poison is on"):
+            return True
+        wanted, self.wanted = self.wanted, False
+        return wanted

@@ -136,6 +136,11 @@ std::optional<bool> Heap::drop_address(u64 address, SiteId site) {
   return !heap_.inert && disown(slot, site);
 }
 
+bool Heap::has_findings() {
+  const HeapLock lock(heap_);
+  return !heap_.inert && heap_.sanitizer && heap_.sanitizer->has_findings();
+}
+
 bool Heap::alive(BlockId id) {
   const HeapLock lock(heap_);
   return heap_.find_live(id);

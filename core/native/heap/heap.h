@@ -68,6 +68,7 @@ class Heap {
   bool capturing(Stream stream);  // for kEveryStream, also if a capture is about to begin
   void collect();                 // recycles the dead blocks whose streams have finished
   int take_device_error();
+  bool has_findings();
 
   // Ends every block but the frameworks', and returns what views and frameworks still hold.
   std::vector<Span> close(SiteId site);

@@ -75,6 +75,9 @@ class Hook {
   bool free(u64 address, bool may_take_gil = true) noexcept {
     const auto last = heap.drop_address(address, may_take_gil && owner_.sites ? site() : 0);
     if (last) heap.after_drop(*last);
+    // On the host the free has checked the guards, and the process may die before it allocates.
+    const bool checked = last && owner_.sites && space_ == Space::kPrivate;
+    if (checked && may_take_gil && is_python_thread() && heap.has_findings()) collect_findings();
     return last.has_value();
   }
 

@@ -71,6 +71,7 @@ NB_MODULE(_native, module) {
   bind_storage(module);
   bind_host(module);
   bind_faults(module);
+  bind_termination(module);
   bind_numpy_hook(module);
   bind_torch_hook(module);
   bind_torch_cpu_hook(module);

@@ -94,6 +94,7 @@ void bind_allocator(nanobind::module_& module);
 void bind_storage(nanobind::module_& module);
 void bind_heap(nanobind::module_& module);
 void bind_faults(nanobind::module_& module);
+void bind_termination(nanobind::module_& module);
 void bind_numpy_hook(nanobind::module_& module);
 void bind_torch_hook(nanobind::module_& module);
 void bind_torch_cpu_hook(nanobind::module_& module);
