@@ -13,7 +13,7 @@ def main(arguments: Sequence[str]) -> int:
     parser = brokers.new_parser("status", __doc__)
     parser.add_argument("--json", action="store_true", help="print every figure, for programs")
     options = parser.parse_args(arguments)
-    sockets, replies = brokers.find(options.socket), {}
+    sockets, replies = brokers.find(options.socket, private=True), {}
     for socket in sockets:
         try:
             replies[socket] = brokers.status_of(socket, options.timeout)

@@ -27,7 +27,7 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
     if options.count is not None and options.count < 1:
         parser.error("--count must be at least 1")
-    brokers.find(options.socket)  # with nothing to watch, say so and stop
+    brokers.find(options.socket, private=True)  # with nothing to watch, say so and stop
     latest: dict[Path, pb.GetStatusResponse] = {}
     console, failed = tables.console(), False
 
@@ -49,7 +49,7 @@ def _views(
 ) -> Iterator[Group | Text]:
     """Yield each broker's view, or an error's text. Asking afresh lets top survive a restart."""
     try:
-        for socket in brokers.find(given):
+        for socket in brokers.find(given, private=True):
             before = latest.pop(socket, None)
             try:
                 now = latest[socket] = brokers.status_of(socket, timeout)
