@@ -7,6 +7,7 @@ little, and the rest of arena-broker is imported only once the process imports a
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import importlib
 import os
@@ -54,6 +55,12 @@ def prepare() -> None:
     atexit.register(lambda: joining.conclude())  # the first to be registered is the last to run
     for name in _WANTED:
         wrapt.register_post_import_hook(joining.join, name)
+
+
+def prepare_early() -> None:
+    """Called by the .pth file. A dependency may be in a folder that is not on the path yet."""
+    with contextlib.suppress(ImportError):  # path/sitecustomize.py tries again
+        prepare()
 
 
 def _is_arena_broker(command: list[str]) -> bool:
