@@ -1,1 +1,4 @@
-"""The ``arena-broker`` command."""
+"""The ``arena-broker`` command.
+
+PYTEST_DONT_REWRITE, since `arena-broker run` may import this package before pytest does.
+"""
