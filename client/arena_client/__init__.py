@@ -7,9 +7,11 @@
         for batch in batches:
             with arena.step():
                 x = arena.from_array(batch)
+
+PYTEST_DONT_REWRITE, since `arena-broker run` may import this package before pytest does.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from arena_client import aio
 from arena_client.arena import Arena
@@ -43,6 +45,11 @@ else:
         from arena_client.debug.explain import Explanation  # it imports NumPy
 
         return Explanation
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """``%load_ext arena_client`` turns debug mode on, with the hooks of ``arena-broker run``."""
+    shell.extension_manager.load_extension("arena_cli.notebook")
 
 
 __all__ = [

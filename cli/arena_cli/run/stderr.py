@@ -47,6 +47,16 @@ class Stderr:
         return False
 
 
+class Silence(Stderr):
+    """For a caller that shows the findings itself."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    def print(self, text: str) -> bool:
+        return False
+
+
 def flush_program_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or None
