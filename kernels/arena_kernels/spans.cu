@@ -9,6 +9,10 @@ struct alignas(16) Quad {
   unsigned x, y, z, w;
 };
 
+__device__ inline unsigned char byte_at(u64 address, unsigned word) {
+  return static_cast<unsigned char>(word >> (address % 4 * 8));
+}
+
 // Calls visit(span, address) for each aligned 16 bytes that fall to this thread.
 template <class Visit>
 __device__ void for_each_quad(const SpanBatch& batch, Visit visit) {
@@ -30,10 +34,18 @@ __device__ void for_each_quad(const SpanBatch& batch, Visit visit) {
   }
 }
 
-// Spans begin and end on multiples of 16.
+// Spans may begin anywhere and end on multiples of 16.
 extern "C" __global__ void fill_spans(const __grid_constant__ SpanBatch batch) {
   const Quad pattern = {batch.word, batch.word, batch.word, batch.word};
-  for_each_quad(batch, [=](unsigned, u64 at) { *reinterpret_cast<Quad*>(at) = pattern; });
+  for_each_quad(batch, [&](unsigned span, u64 at) {
+    if (at >= batch.begin[span]) {
+      *reinterpret_cast<Quad*>(at) = pattern;
+      return;
+    }
+    for (u64 byte = batch.begin[span]; byte < at + 16; ++byte) {
+      *reinterpret_cast<unsigned char*>(byte) = byte_at(byte, pattern.x);
+    }
+  });
 }
 
 // Lowers first_changed[i] to the first address in span i that does not hold the pattern, and
@@ -48,7 +60,7 @@ extern "C" __global__ void check_spans(const __grid_constant__ SpanBatch batch,
     u64 first = 0;
     for (u64 byte = at < batch.begin[span] ? batch.begin[span] : at; byte < at + 16; ++byte) {
       unsigned char* cell = reinterpret_cast<unsigned char*>(byte);
-      const unsigned char expected = static_cast<unsigned char>(word >> (byte % 4 * 8));
+      const unsigned char expected = byte_at(byte, word);
       if (*cell == expected) continue;
       *cell = expected;
       if (!first) first = byte;

@@ -66,7 +66,7 @@ void open_spans(Window& window, Kernel kernel, const SpanBatch& batch) {
     const u64 from = batch.begin[i] & ~15ull;
     if (from >= batch.end[i]) continue;
     const u64 to = (batch.end[i] + 15) & ~15ull;
-    if (to != batch.end[i] || (kernel == kFill && from != batch.begin[i])) {
+    if (to != batch.end[i]) {
       note_violation("a span breaks the kernel's 16-byte alignment rule");
     }
     window.open(from, to - from, kernel == kFill);
@@ -78,9 +78,8 @@ void open_spans(Window& window, Kernel kernel, const SpanBatch& batch) {
 }
 
 // Flattening keeps the 4 KB argument from being copied once per thread.
-__attribute__((flatten))
-void run(Kernel kernel, int device, Index grid, Index block, const SpanBatch batch,
-         u64* first_changed) {
+__attribute__((flatten)) void run(Kernel kernel, int device, Index grid, Index block,
+                                  const SpanBatch batch, u64* first_changed) {
   Window window(device);
   open_spans(window, kernel, batch);
   gridDim = grid;

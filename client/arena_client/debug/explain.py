@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import dataclasses
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from arena_client.memory.handles import handle_of
 from arena_client.runtime.base import Runtime
 from arena_client.runtime.findings_log import death_of
 from arena_client.runtime.owner import Owner
+from arena_core._native import Heap
 from arena_core.access import Extent
 from arena_core.errors import ArenaError
 from arena_core.findings import DEBUG_HINT, Place, format_place, format_places
@@ -176,7 +177,7 @@ class _Inquiry:
             if block.framework:  # it may have been used on any stream
                 owner.access.settle(block.id)
                 owner.device.synchronize(None)
-            counts = count_nans(self._subject.layout, read, self._word, self._on_gpu)
+            counts = self._count_nans(read, self._on_gpu)
         except ArenaError as error:
             return self._report_on("live", f"{where}. Its contents are unknown: {error}", block)
         return self._add_nan_verdict(counts, self._report_on("live", where, block))
@@ -228,13 +229,21 @@ class _Inquiry:
             out[:] = 0  # outside an arena, the bytes beside an array are not poison
             ctypes.memmove(out.ctypes.data + start - address, start, nbytes)
 
-        counts = count_nans(subject.layout, read, self._word, on_gpu=False)
+        counts = self._count_nans(read, on_gpu=False)
         # Outside an arena, any poison was copied or computed from an arena's memory.
         firsts = [tally.first for tally in counts[:2] if tally.first is not None]
         carried = Tally(counts.poison.total + counts.derived.total, min(firsts, default=None))
         return self._add_nan_verdict(NanCounts(Tally(), carried, counts.other_nans), plain)
 
     # What it holds.
+
+    def _count_nans(self, read: Callable[[int, Array], None], on_gpu: bool) -> NanCounts:
+        def read_without_tags(address: int, out: Array) -> None:
+            read(address, out)
+            if isinstance(heap := self._runtime.heap, Heap):
+                heap.checks.strip_tags((out.ctypes.data, out.ctypes.data + out.nbytes))
+
+        return count_nans(self._subject.layout, read_without_tags, self._word, on_gpu)
 
     def _add_nan_verdict(self, counts: NanCounts, plain: Explanation) -> Explanation:
         if counts.poison.total:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from arena_client.runtime import shapes
+from arena_client.runtime.bad_reads import note_bad_reads
 from arena_client.runtime.findings_log import FindingsLog
 from arena_client.runtime.listener import Listener
 from arena_client.runtime.owner import Owner
@@ -138,6 +139,8 @@ class Runtime(Owner):
         """Move the heap's findings to the log without raising them, and run the observers."""
         if self.debug:
             self.log.add(self.engine.corruptions())
+            if isinstance(self.heap, _native.Heap):
+                note_bad_reads(self.heap, self.log)
         for observer in self.observers:
             observer()
 

@@ -33,7 +33,15 @@ _NOT_WRAPPERS = ("numpy/_core/tests/", "numpy/core/tests/")
 
 
 def new_sites() -> Sites:
-    return Sites(*_path_prefixes(tuple(each for each in sys.path if isinstance(each, str))))
+    return Sites(*_path_prefixes(_search_path()))
+
+
+def is_users_file(path: str) -> bool:
+    return not any(path.startswith(tuple(each)) for each in _path_prefixes(_search_path()))
+
+
+def _search_path() -> tuple[str, ...]:
+    return tuple(each for each in sys.path if isinstance(each, str))
 
 
 @functools.lru_cache(maxsize=1)

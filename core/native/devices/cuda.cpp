@@ -44,11 +44,10 @@ class CudaDevice::Bound {
 };
 
 CudaDevice::CudaDevice(const std::function<u64(const char*)>& resolve, const CudaSetup& setup)
-    : Device(true, kBlockAlignment), setup_(setup) {
+    : Device(true, setup.word, kBlockAlignment), setup_(setup) {
 #define ARENA_RESOLVE(name, ...) name = reinterpret_cast<decltype(name)>(resolve(#name));
   ARENA_CUDA_CALLS(ARENA_RESOLVE)
 #undef ARENA_RESOLVE
-  fills_.spans.word = checks_.spans.word = setup.word;
 }
 
 bool CudaDevice::succeeded(int status) {
@@ -58,25 +57,27 @@ bool CudaDevice::succeeded(int status) {
 
 int CudaDevice::take_error() { return std::exchange(error_, 0); }
 
-void CudaDevice::Batch::append(Span span, Stream on) {
+void CudaDevice::Batch::append(Span span, u32 pattern, Stream on) {
   const unsigned index = spans.count++;
   const u64 tiles = (span.end - (span.begin & ~u64{15}) + kTileBytes - 1) / kTileBytes;
   spans.begin[index] = span.begin;
   spans.end[index] = span.end;
   spans.tiles_through[index] =
       (index ? spans.tiles_through[index - 1] : 0) + static_cast<unsigned>(tiles);
+  spans.word = pattern;
   stream = on;
 }
 
-void CudaDevice::fill(Span span, Stream stream) {
-  if (!fills_.accepts(stream)) flush();
-  fills_.append(span, stream);
+void CudaDevice::fill(Span span, u32 pattern, Stream stream) {
+  if (!fills_.accepts(pattern, stream)) flush();
+  fills_.append(span, pattern, stream);
 }
 
-void CudaDevice::check(Span span, Stream stream, u64* result) {
-  if (!checks_.accepts(stream) || result != first_result_ + checks_.spans.count) send_checks();
+void CudaDevice::check(Span span, u32 pattern, Stream stream, u64* result) {
+  if (!checks_.accepts(pattern, stream) || result != first_result_ + checks_.spans.count)
+    send_checks();
   if (!checks_.spans.count) first_result_ = result;
-  checks_.append(span, stream);
+  checks_.append(span, pattern, stream);
 }
 
 void CudaDevice::flush() {
@@ -104,7 +105,7 @@ void CudaDevice::send_fills() {
   const Bound bound(*this);
   const auto set = [&](unsigned i) {
     const u64 words = (spans.end[i] - spans.begin[i]) / 4;
-    return !cuMemsetD32Async(spans.begin[i], setup_.word, words, fills_.stream);
+    return !cuMemsetD32Async(spans.begin[i], spans.word, words, fills_.stream);
   };
   const auto copy = [&](unsigned i) {
     const void* source = reinterpret_cast<const void*>(setup_.staging.begin);
@@ -113,11 +114,11 @@ void CudaDevice::send_fills() {
       if (!succeeded(cuMemcpyHtoDAsync(at, source, bytes, fills_.stream))) return;
     }
   };
-  if (!setup_.fill_kernel) {
+  if (!setup_.fill_kernel) {  // debug mode needs the kernels, so these are whole words of poison
     for (unsigned i = 0; i < spans.count; ++i) {
       if (!set(i)) copy(i);
     }
-  } else if (spans.count > 1 || !set(0)) {
+  } else if (spans.count > 1 || spans.begin[0] % 4 || !set(0)) {
     launch(setup_.fill_kernel, fills_, nullptr);
   }
   spans.count = 0;

@@ -49,8 +49,8 @@ class CudaDevice final : public Device {
  public:
   CudaDevice(const std::function<u64(const char*)>& resolve, const CudaSetup& setup);
 
-  void fill(Span span, Stream stream) override;
-  void check(Span span, Stream stream, u64* result) override;
+  void fill(Span span, u32 pattern, Stream stream) override;
+  void check(Span span, u32 pattern, Stream stream, u64* result) override;
   void flush() override;
   u64* results() override { return reinterpret_cast<u64*>(setup_.results.begin); }
   u64 result_count() const override { return setup_.results.size() / sizeof(u64); }
@@ -72,10 +72,11 @@ class CudaDevice final : public Device {
   struct Batch {
     SpanBatch spans{};
     Stream stream = 0;
-    bool accepts(Stream other) const {
-      return !spans.count || (stream == other && spans.count < kSpansPerLaunch);
+    bool accepts(u32 pattern, Stream other) const {
+      return !spans.count ||
+             (stream == other && spans.word == pattern && spans.count < kSpansPerLaunch);
     }
-    void append(Span span, Stream on);
+    void append(Span span, u32 pattern, Stream on);
   };
 
   bool launch(u64 kernel, Batch& batch, u64* results);

@@ -1,5 +1,5 @@
-// What the arena needs from a device. Every call but the awaits runs under the arena's lock, so none
-// of them waits for the device.
+// What the arena needs from a device. Every call but the awaits runs under the arena's lock, so
+// none of them waits for the device.
 #pragma once
 
 #include <vector>
@@ -18,24 +18,26 @@ constexpr u64 kIntact = ~u64{0};
 
 class Device {
  public:
-  explicit Device(bool queues_work, u64 alignment = kAlignment)
-      : queues_work(queues_work), alignment(alignment) {}
+  Device(bool queues_work, u32 word, u64 alignment = kAlignment)
+      : queues_work(queues_work), word(word), alignment(alignment) {}
   virtual ~Device() = default;
 
   // True on CUDA: fills and checks go on a stream, so they follow its earlier work by themselves.
   // On the host they happen at once, so the block's streams must have finished.
   const bool queues_work;
+  const u32 word;       // the poison
   const u64 alignment;  // of every block
 
-  // Writes the poison word over `span`.
-  virtual void fill(Span span, Stream stream) = 0;
-  // Restores the poison word over `span`, and lowers `*result` from kIntact to the first address
-  // that had changed. `result` points into results().
-  virtual void check(Span span, Stream stream, u64* result) = 0;
+  // Writes `pattern` over `span`, repeating at each multiple of 4. A span may begin anywhere.
+  virtual void fill(Span span, u32 pattern, Stream stream) = 0;
+  void fill(Span span, Stream stream) { fill(span, word, stream); }
+  // Restores `pattern` over `span`, and lowers `*result` from kIntact to the first address that had
+  // changed. If the device queues work, `result` points into results().
+  virtual void check(Span span, u32 pattern, Stream stream, u64* result) = 0;
   // Sends what fill and check have batched, the checks first.
   virtual void flush() {}
-  virtual u64* results() = 0;
-  virtual u64 result_count() const = 0;
+  virtual u64* results() { return nullptr; }
+  virtual u64 result_count() const { return 0; }
 
   // The driver's number for the capture that `stream` is in, or 0.
   virtual u64 capture_of(Stream) { return 0; }

@@ -14,7 +14,9 @@ std::vector<Stream>& spare_streams() {
   return *spare;
 }
 
-// Whether the 16-byte-aligned span holds only `word`. No early exit, so that it vectorises.
+u8 byte_at(u64 address, u32 word) { return static_cast<u8>(word >> address % 4 * 8); }
+
+// Whether the 8-byte-aligned span holds only `word`. No early exit, so that it vectorises.
 bool holds_only(Span span, u32 word) {
   const u64 pair = word * 0x100000001ull;
   u64 difference = 0;
@@ -51,22 +53,28 @@ void fill_words(Span span, u32 word) {
   std::wmemset(reinterpret_cast<wchar_t*>(span.begin), static_cast<wchar_t>(word), span.size() / 4);
 }
 
-void HostDevice::check(Span span, Stream, u64* result) {
+void HostDevice::fill(Span span, u32 pattern, Stream) {
+  for (; span.begin % 4; ++span.begin)
+    *reinterpret_cast<u8*>(span.begin) = byte_at(span.begin, pattern);
+  fill_words(span, pattern);
+}
+
+void HostDevice::check(Span span, u32 pattern, Stream, u64* result) {
   const auto restore = [&](Span part) {
     for (u64 at = part.begin; at < part.end; ++at) {
       u8& cell = *reinterpret_cast<u8*>(at);
-      const u8 expected = static_cast<u8>(word_ >> at % 4 * 8);
+      const u8 expected = byte_at(at, pattern);
       if (cell == expected) continue;
       cell = expected;
       *result = std::min(*result, at);
     }
   };
   constexpr u64 kChunk = 4096;
-  const u64 aligned = std::min((span.begin + 15) & ~u64{15}, span.end);
+  const u64 aligned = std::min(align_up(span.begin, 8), span.end);
   restore({span.begin, aligned});
   for (u64 at = aligned; at < span.end; at += kChunk) {
     const Span chunk{at, std::min(at + kChunk, span.end)};
-    if (!holds_only(chunk, word_)) restore(chunk);
+    if (!holds_only(chunk, pattern)) restore(chunk);
   }
 }
 

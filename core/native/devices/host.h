@@ -1,7 +1,6 @@
 // The host as a device: the CPU fills and checks, and a stream is a pair of counters.
 #pragma once
 
-#include <array>
 #include <atomic>
 
 #include "devices/device.h"
@@ -26,18 +25,12 @@ void fill_words(Span span, u32 word);
 
 class HostDevice final : public Device {
  public:
-  explicit HostDevice(u32 word) : Device(false), word_(word) {}
+  explicit HostDevice(u32 word) : Device(false, word) {}
 
-  void fill(Span span, Stream) override { fill_words(span, word_); }
-  void check(Span span, Stream, u64* result) override;
-  u64* results() override { return results_.data(); }
-  u64 result_count() const override { return results_.size(); }
+  void fill(Span span, u32 pattern, Stream) override;
+  void check(Span span, u32 pattern, Stream, u64* result) override;
   Fence mark(Stream stream) override;
   bool passed(Fence fence) override;
-
- private:
-  const u32 word_;
-  std::array<u64, 1> results_{};  // each result is read as soon as it is written
 };
 
 }  // namespace arena

@@ -25,7 +25,7 @@ enum BlockFlag : u16 {
   kSurvivor = 1 << 5,
   kViewed = 1 << 6,        // a raw view of it was made at some time
   kManyStreams = 1 << 7,   // Detail::streams is not empty
-  kGuarded = 1 << 8,       // it lies between guards that held poison at its birth
+  kGuarded = 1 << 8,       // it lies between guards
   kRemnant = 1 << 9,       // not a block: the start of one, kept for a late free
   kDetailed = 1 << 10,     // its Detail was written
   kStreamOwned = 1 << 11,  // a framework's on CUDA: once freed, it still belongs to its stream

@@ -15,8 +15,7 @@ void Checks::verify_all(SiteId site) {
     const Block& block = heap_.blocks[slot];
     if (block.fate == Fate::kLive && block.flags & kGuarded) {
       const Stream stream = heap_.pool.frameworks().or_home(block.stream);
-      heap_.sanitizer->check_guards(heap_.describe(slot), heap_.pool.span(block.node), stream,
-                                    site);
+      heap_.sanitizer->check_live(heap_.describe(slot), heap_.pool.span(block.node), stream, site);
     }
   });
 }
@@ -39,6 +38,59 @@ std::vector<Corruption> Checks::harvest(u64 through) {
 std::vector<Leak> Checks::leaks() {
   const HeapLock lock(heap_);
   return heap_.trends.leaks(heap_.counters->step);
+}
+
+void Checks::scan_live_blocks() {
+  heap_.blocks.for_each([&](Slot slot) {
+    const Block& block = heap_.blocks[slot];
+    if (block.fate == Fate::kLive && block.flags & kGuarded)
+      heap_.sanitizer->scan(heap_.blocks.info(slot));
+  });
+}
+
+std::vector<BadRead> Checks::bad_reads() {
+  const HeapLock lock(heap_);
+  if (!heap_.sanitizer || !heap_.sanitizer->tags.has_bad_reads()) return {};
+  if (heap_.usable()) scan_live_blocks();  // the first tainted result may still be alive
+  return heap_.sanitizer->tags.take_bad_reads();
+}
+
+bool Checks::is_tag(u64 bits) {
+  const HeapLock lock(heap_);
+  return heap_.sanitizer && heap_.sanitizer->tags.is_tag(bits);
+}
+
+void Checks::report_tag(u64 bits) {
+  const HeapLock lock(heap_);
+  if (heap_.sanitizer) heap_.sanitizer->tags.report(bits);
+}
+
+void Checks::strip_tags(Span span) {
+  const HeapLock lock(heap_);
+  if (heap_.sanitizer) heap_.sanitizer->tags.strip(span);
+}
+
+void Checks::enable_traps() {
+  const HeapLock lock(heap_);
+  if (!heap_.sanitizer || heap_.device->queues_work) {
+    throw std::invalid_argument("traps need a host arena in debug mode");
+  }
+  heap_.sanitizer->traps.enable();
+}
+
+std::optional<BlockInfo> Checks::trap_at(u64 address) {
+  const HeapLock lock(heap_);
+  return heap_.sanitizer ? heap_.sanitizer->traps.at(address) : std::nullopt;
+}
+
+void Checks::lift_trap(u64 address) {
+  const HeapLock lock(heap_);
+  if (heap_.sanitizer) heap_.sanitizer->traps.lift(address);
+}
+
+u64 Checks::missed_traps() {
+  const HeapLock lock(heap_);
+  return heap_.sanitizer ? heap_.sanitizer->traps.missed() : 0;
 }
 
 }  // namespace arena

@@ -34,7 +34,9 @@ Placed Heap::alloc(const Request& request) {
     lane = heap_.pool.lane_for(request.stream, request.space);
     node = heap_.pool.take(bytes, lane);
     if (!node && !(node = place_slowly(bytes, lane))) return {};
-    address = heap_.pool.span(node).begin + (heap_.sanitizer ? heap_.device->alignment : 0);
+    const Span whole = heap_.pool.span(node);
+    address = heap_.sanitizer ? heap_.sanitizer->address_in(whole, request.size, request.contents)
+                              : whole.begin;
   }
 
   const Slot slot = heap_.blocks.acquire();
@@ -59,11 +61,12 @@ Placed Heap::alloc(const Request& request) {
   ++counters.allocations;
 
   if (!heap_.sanitizer && !heap_.recording) return {heap_.blocks.id(slot), address, false};
-  note_birth(slot, request.site);
+  note_birth(slot, request);
   return {heap_.blocks.id(slot), address, needs_attention()};
 }
 
-void Heap::note_birth(Slot slot, SiteId site) {
+void Heap::note_birth(Slot slot, const Request& request) {
+  const SiteId site = request.site;
   Detail& detail = heap_.blocks.edit_detail(slot);
   Block& block = heap_.blocks[slot];
   detail.born_site = site;
@@ -73,10 +76,11 @@ void Heap::note_birth(Slot slot, SiteId site) {
   if (!heap_.sanitizer || !block.node) return;
   heap_.trends.count(site, static_cast<std::int64_t>(align_up(block.size)));
   if (heap_.pool.held(block.lane) || heap_.pool.frozen(block.stream)) {
-    heap_.sanitizer->forget(heap_.pool.span(block.node));
+    heap_.sanitizer->admit_unguarded(heap_.blocks.info(slot), heap_.pool.span(block.node));
   } else {
-    heap_.sanitizer->check_reused(heap_.pool.span(block.node), block.stream, site);
     block.flags |= kGuarded;
+    heap_.sanitizer->admit(heap_.blocks.info(slot), heap_.pool.span(block.node), block.stream,
+                           request.contents, request.space == Space::kPrivate);
   }
 }
 

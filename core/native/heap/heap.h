@@ -22,6 +22,7 @@ struct Request {
   u16 flags = 0;  // kPersistent, kFramework, kByAddress
   Space space = Space::kShared;
   BlockId forgotten = 0;  // a dead block to drop first, which saves taking the lock for that
+  Contents contents = {};
 };
 
 struct Placed {
@@ -77,7 +78,7 @@ class Heap {
 
  private:
   NodeId place_slowly(u64 bytes, LaneId lane);
-  void note_birth(Slot slot, SiteId site);
+  void note_birth(Slot slot, const Request& request);
   bool needs_attention() const;
   void request_end(Slot slot, Fate fate, SiteId site);
   bool disown(Slot slot, SiteId site);

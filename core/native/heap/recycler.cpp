@@ -176,22 +176,28 @@ void Recycler::recycle(Slot slot) {
   const Span whole = pool_.span(block.node);
   const bool poisons = poison_ && !pool_.held(block.lane);
   const bool watched = sanitizer_ && poisons && !(block.flags & kRemnant);
-  if (watched) {
-    const BlockInfo info = blocks_.info(slot);
-    if (block.flags & kGuarded) sanitizer_->check_guards(info, whole, block.stream, info.died_site);
-    sanitizer_->remember(info, whole);
-  }
   // Debug mode does not poison a remnant again, since that would hide a stale write to it.
-  if (sanitizer_ ? watched : poisons) pool_.poison(whole, block.lane);
+  if (watched) {
+    pool_.poison(sanitizer_->bury(blocks_.info(slot), whole, block.stream), block.lane);
+  } else if (poisons && !sanitizer_) {
+    pool_.poison(whole, block.lane);
+  }
 
   // The framework will free this address later, and must not find another block there.
   if (block.flags & kByAddress) {
-    const u64 kept = block.address + device_.alignment - whole.begin;
+    const u64 kept = align_up(block.address + 1, device_.alignment) - whole.begin;
+    if (watched) sanitizer_->remember(blocks_.info(slot), {whole.begin, whole.begin + kept});
     blocks_.edit_detail(slot).remnant = block.node;
     block.node = kept < whole.size() ? pool_.split(block.node, kept, block.lane) : kNone;
     if (!block.node) return;
   }
-  watched&& whole.size() <= quarantine_bytes_ ? quarantine(slot) : give_back(slot);
+  if (!watched) return give_back(slot);
+  whole.size() <= quarantine_bytes_ ? quarantine(slot) : release(slot);
+}
+
+void Recycler::release(Slot slot) {
+  sanitizer_->remember(blocks_.info(slot), pool_.span(blocks_[slot].node));
+  give_back(slot);
 }
 
 void Recycler::quarantine(Slot slot) {
@@ -199,6 +205,7 @@ void Recycler::quarantine(Slot slot) {
   ++block.references;
   blocks_.link(slot, blocks_.has_holder(slot) ? kQuarantineViewed : kQuarantine);
   counters_->quarantined_bytes += pool_.span(block.node).size();
+  sanitizer_->quarantine(blocks_.info(slot), pool_.span(block.node));
   shrink_quarantine(quarantine_bytes_);
 }
 
@@ -208,7 +215,7 @@ void Recycler::shrink_quarantine(u64 limit) {
     if (!slot) slot = blocks_.first(kQuarantineViewed);
     counters_->quarantined_bytes -= pool_.span(blocks_[slot].node).size();
     blocks_.unlink(slot);
-    give_back(slot);
+    release(slot);
     blocks_.unreference(slot);
   }
 }
@@ -222,7 +229,7 @@ void Recycler::check_quarantine(SiteId site) {
     const Block& block = blocks_[slot];
     const Stream stream = pool_.frameworks().or_home(block.stream);
     if (block.list == kQuarantine || block.list == kQuarantineViewed) {
-      sanitizer_->check_free(pool_.span(block.node), stream, site);
+      sanitizer_->check_quarantined(blocks_.info(slot), pool_.span(block.node), stream, site);
     }
     if (const NodeId remnant = blocks_.detail(slot).remnant) {
       sanitizer_->check_free(pool_.span(remnant), stream, site);

@@ -88,6 +88,7 @@ class Recycler {
   void resume(Stream stream);
   void recycle(Slot slot);
   void quarantine(Slot slot);
+  void release(Slot slot);  // gives back a block that the sanitizer has buried
 
   Device& device_;
   BlockTable& blocks_;

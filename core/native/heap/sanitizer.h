@@ -1,7 +1,11 @@
-// Debug mode's checks: stale writes and overruns.
+// Debug mode's checks of memory: stale writes, overruns and bad reads.
 //
-// Guards are not written. Free memory holds poison, so a block's guards are simply the poison
-// left on both sides of it, verified once when it is placed and again when it is reclaimed.
+//   a live block's node   | guard | data: poison or a tag | edge | guard | trap, if any |
+//   a dead block's node   | a tag, if it was a framework's on the host | poison |
+//
+// Guards hold a tiny finite number, because adding to a NaN leaves its bits as they were. Only a
+// NumPy array of floats has an edge: a signalling NaN of its own width, which arithmetic changes
+// too, and which gives its tag to whatever reads past the end.
 //
 // On CUDA a check is queued work, and its result is read later by harvest. Whatever a finding
 // must say is therefore copied when the check is queued.
@@ -14,10 +18,10 @@
 #include "devices/device.h"
 #include "heap/block_table.h"
 #include "heap/counters.h"
+#include "heap/tags.h"
+#include "heap/traps.h"
 
 namespace arena {
-
-constexpr u64 kMinBackGuard = 64;  // the front guard is one unit of the device's alignment
 
 struct Corruption {
   bool overrun;  // a guard changed; otherwise reclaimed memory did
@@ -30,12 +34,28 @@ class Sanitizer {
  public:
   Sanitizer(Device& device, CounterPage& counters) : device_(device), counters_(counters) {}
 
-  // Checks memory that is about to be reused, and forgets which blocks were there.
-  void check_reused(Span span, Stream stream, SiteId site);
-  void check_free(Span span, Stream stream, SiteId site);
-  void check_guards(const BlockInfo& block, Span whole, Stream stream, SiteId site);
+  Tags tags;
+  Traps traps;
 
-  void remember(const BlockInfo& block, Span whole);
+  u64 footprint(u64 size) const;  // a block's size with its guards
+  u64 address_in(Span whole, u64 size, Contents contents) const;
+
+  // A block's life, in order. `whole` is its node. `is_private` is its Space.
+  void admit(const BlockInfo& block, Span whole, Stream stream, Contents contents, bool is_private);
+  void admit_unguarded(const BlockInfo& block, Span whole);
+  // Checks a block that has died, and tags it. Returns the part that is to get plain poison.
+  Span bury(const BlockInfo& block, Span whole, Stream stream);
+  void quarantine(const BlockInfo& block, Span whole);
+  // From here on the block is known by the addresses that nothing has been placed on since.
+  void remember(const BlockInfo& block, Span part);
+
+  void check_live(const BlockInfo& block, Span whole, Stream stream, SiteId site);
+  void check_quarantined(const BlockInfo& block, Span whole, Stream stream, SiteId site);
+  void check_free(Span span, Stream stream, SiteId site);
+  void scan(const BlockInfo& block);  // for other blocks' tags
+  // For a live block whose memory has been mapped anew. Plain poison is right for all dead memory.
+  void write_guards(const BlockInfo& block, Span whole, Stream stream);
+
   void forget(Span span) { cut_history(span); }
   const BlockInfo* last_tenant(u64 address) const;
 
@@ -44,14 +64,25 @@ class Sanitizer {
   u64 backlog() const { return checks_.size(); }
   std::vector<Stream> streams() const;
   void harvest(u64 through);
-  bool has_findings() const { return !findings_.empty(); }
+  bool has_findings() const { return !findings_.empty() || tags.has_bad_reads(); }
   std::vector<Corruption> take_findings();
 
  private:
-  // The part of a dead block's memory that nothing has been placed on since.
+  // How a block is watched.
+  struct Watch {
+    Contents contents;
+    bool tagged = false, trapped = false;
+    u32 word = 0, edge_word = 0;  // in its data (or once dead, its node), and in its edge
+    u64 birth = 0;
+    u64 tags_end = 0;  // once it is dead
+  };
+
+  // A part of a dead block's node. It holds `word` up to `tags_end`, and poison from there.
   struct Piece {
     Span span;
     BlockInfo block;
+    u32 word;
+    u64 tags_end;
   };
 
   struct Check {
@@ -61,12 +92,21 @@ class Sanitizer {
     std::vector<Piece> suspects;
   };
 
-  void queue(Span span, Check check);
+  Watch& watch_of(const BlockInfo& block) { return watches_[static_cast<Slot>(block.id)]; }
+  template <class Visit>
+  void for_each_guard(const BlockInfo& block, Span whole, Visit visit);
+  void check_guards(const BlockInfo& block, Span whole, Stream stream, SiteId site);
+  void check_piece(const Piece& piece, Span part, Stream stream, SiteId site);
+  void check(Span span, u32 word, Stream stream, SiteId site, const BlockInfo* block, bool overrun);
+  void queue(Span span, u32 word, Check check);
+  void found(Corruption corruption);
+  void remove_tags(Span span);
   std::vector<Piece> overlapping(Span span) const;
-  std::vector<Piece> cut_history(Span span);
+  void cut_history(Span span);
 
   Device& device_;
   CounterPage& counters_;
+  std::vector<Watch> watches_;    // by slot
   std::map<u64, Piece> history_;  // by span.end; disjoint, so bounded by the arena's size
   std::deque<Check> checks_;
   u64 harvested_ = 0;

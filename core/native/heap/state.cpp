@@ -60,8 +60,7 @@ HeapState::~HeapState() {
 }
 
 u64 HeapState::footprint(u64 size) const {
-  const u64 unit = device->alignment;
-  return sanitizer ? unit + align_up(size + kMinBackGuard, unit) : align_up(size, unit);
+  return sanitizer ? sanitizer->footprint(size) : align_up(size, device->alignment);
 }
 
 Slot HeapState::require_live(BlockId id) {

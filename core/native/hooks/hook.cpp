@@ -137,10 +137,10 @@ void Hook::grow(u64 size, Stream stream) {
   call_python([&] { return make_room_(size, stream); }, arena_error_, /*repeat=*/true);
 }
 
-u64 Hook::alloc_on_host(u64 size, const std::function<bool()>& grow_elsewhere) {
+u64 Hook::alloc_on_host(u64 size, const std::function<bool()>& grow_elsewhere, Contents contents) {
   const auto serving = [&] { return heap.usable() && python_is_running(); };
   for (;;) {
-    const u64 address = try_alloc(size, kCpuStream, !grow_elsewhere);
+    const u64 address = try_alloc(size, kCpuStream, !grow_elsewhere, contents);
     if (address || growths || !serving()) return address;
     try {
       if (!grow_elsewhere) {

@@ -53,10 +53,14 @@ class Hook {
   Hook(nanobind::object arena, nanobind::object make_room, Space space);
 
   // 0 if there is no room without growing. Without the GIL, the block has no call site.
-  u64 try_alloc(u64 size, Stream stream, bool may_take_gil = true) {
+  u64 try_alloc(u64 size, Stream stream, bool may_take_gil = true, Contents contents = {}) {
     if (size > kMaxBlockBytes) return 0;
     Request request{size, stream, may_take_gil ? 0 : kAnyScope, 0, kFramework | kByAddress, space_};
     if (may_take_gil && (owner_.sites || heap.scopes.reclaim_frameworks())) locate(request);
+    // No scope may reclaim pointers to Python objects, since NumPy follows them when the array
+    // dies.
+    if (contents.objects) request.scope = 0;
+    request.contents = contents;
     const Placed placed = heap.alloc(request);
     if (placed.attention && may_take_gil) collect_findings();
     return placed.address;
@@ -69,7 +73,8 @@ class Hook {
   // framework's own allocator must serve: in a forked child, after close(), during shutdown, and
   // for Python code that runs while this thread is growing an arena.
   // A thread that must not take the GIL passes `grow_elsewhere`, which returns false to give up.
-  u64 alloc_on_host(u64 size, const std::function<bool()>& grow_elsewhere = {});
+  u64 alloc_on_host(u64 size, const std::function<bool()>& grow_elsewhere = {},
+                    Contents contents = {});
 
   // False if the address is not this arena's.
   bool free(u64 address, bool may_take_gil = true) noexcept {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <utility>
 
 #include "hook.h"
 
@@ -25,11 +26,63 @@ struct Handler {
   void* (*realloc)(void* context, void* pointer, size_t size);
   void (*free)(void* context, void* pointer, size_t size);
 };
-constexpr int kSetHandler = 304, kDefaultHandler = 306;
+constexpr int kArrayType = 2, kSetHandler = 304, kDefaultHandler = 306;
 constexpr const char* kCapsuleName = "mem_handler";
 
 constexpr u64 kHugePage = 2 << 20;
 constexpr u64 kLazyZeroBytes = 32 << 20;
+
+// The starts of PyArray_Descr and PyArrayObject, which are the same in NumPy 1 and 2.
+struct Descriptor {
+  PyObject ob_base;
+  PyTypeObject* scalar_type;
+  char kind, code, byte_order;
+};
+struct Array {
+  PyObject ob_base;
+  char* data;
+  int dimensions;
+  Py_ssize_t *shape, *strides;
+  PyObject* base;
+  Descriptor* dtype;
+};
+
+// A handler is told only a size. But NumPy makes an array's object and sets its dtype just before
+// it asks for the data, so the newest ndarray says what the memory is for. All this needs the GIL.
+struct NewestArray {
+  PyTypeObject* type;
+  allocfunc stock_alloc;
+  freefunc stock_free;
+  Array* array;
+} newest;
+
+void watch_new_arrays(PyTypeObject* type) {
+  if (newest.type) return;
+  newest = {type, type->tp_alloc, type->tp_free, nullptr};
+  type->tp_alloc = [](PyTypeObject* subtype, Py_ssize_t items) {
+    PyObject* object = newest.stock_alloc(subtype, items);
+    newest.array = subtype == newest.type ? reinterpret_cast<Array*>(object) : nullptr;
+    return object;
+  };
+  type->tp_free = [](void* object) {
+    if (object == newest.array) newest.array = nullptr;
+    newest.stock_free(object);
+  };
+}
+
+// NumPy always asks for zeroed memory for objects. Subclasses and work buffers have no known dtype.
+Contents next_contents(bool zeroed) {
+  const Array* array = std::exchange(newest.array, nullptr);
+  if (!array || array->data || !array->dtype) return {true, false, zeroed};
+  const Descriptor& dtype = *array->dtype;
+  const bool objects =
+      zeroed && nb::getattr(&dtype.ob_base, "hasobject", nb::handle(Py_True)).is(Py_True);
+  const char code = dtype.byte_order == '>' ? 0 : Py_TOLOWER(dtype.code);
+  return {true, !array->dimensions, objects,
+          static_cast<u8>(code == 'f'   ? 4
+                          : code == 'd' ? 8
+                                        : 0)};
+}
 
 struct NumpyHook {
   Handler handler;
@@ -39,9 +92,9 @@ struct NumpyHook {
   static NumpyHook& of(void* context) { return *static_cast<NumpyHook*>(context); }
 
   // Null if the arena refuses, and empty if NumPy's own allocator is to serve the request.
-  std::optional<void*> place(size_t size) noexcept {
+  std::optional<void*> place(size_t size, Contents contents) noexcept {
     try {
-      const u64 address = hook.alloc_on_host(std::max<u64>(size, 1));
+      const u64 address = hook.alloc_on_host(std::max<u64>(size, 1), {}, contents);
       return address ? std::optional(reinterpret_cast<void*>(address)) : std::nullopt;
     } catch (const Refusal&) {
     } catch (const std::exception&) {
@@ -67,7 +120,7 @@ void zero(void* pointer, size_t size) {
 
 void* numpy_malloc(void* context, size_t size) {
   NumpyHook& self = NumpyHook::of(context);
-  const std::optional<void*> placed = self.place(size);
+  const std::optional<void*> placed = self.place(size, next_contents(false));
   return placed ? *placed : self.stock.malloc(self.stock.context, size);
 }
 
@@ -75,7 +128,7 @@ void* numpy_calloc(void* context, size_t count, size_t size) {
   NumpyHook& self = NumpyHook::of(context);
   size_t bytes;
   if (__builtin_mul_overflow(count, size, &bytes)) return nullptr;
-  const std::optional<void*> placed = self.place(bytes);
+  const std::optional<void*> placed = self.place(bytes, next_contents(true));
   if (!placed) return self.stock.calloc(self.stock.context, count, size);
   if (*placed) zero(*placed, bytes);
   return *placed;
@@ -87,7 +140,8 @@ void* numpy_realloc(void* context, void* pointer, size_t size) {
   const u64 address = reinterpret_cast<u64>(pointer);
   const std::optional<u64> old_size = pointer ? self.hook.heap.size_at(address) : 0;
   if (!old_size) return self.stock.realloc(self.stock.context, pointer, size);
-  const std::optional<void*> placed = self.place(size);
+  const Contents unknown{true, false, /*objects=*/true};
+  const std::optional<void*> placed = self.place(size, unknown);
   void* moved = placed ? *placed : self.stock.realloc(self.stock.context, nullptr, size);
   if (moved && pointer) {
     std::memcpy(moved, pointer, std::min<u64>(*old_size, size));
@@ -117,6 +171,7 @@ Handler* handler_in(PyObject* capsule) {
 
 // Each array holds its handler, which holds the arena.
 nb::capsule numpy_handler(const nb::capsule& api, nb::object arena, nb::object make_room) {
+  watch_new_arrays(static_cast<PyTypeObject*>(table_of(api)[kArrayType]));
   auto* self = new NumpyHook{
       {"arena_broker", 1, nullptr, numpy_malloc, numpy_calloc, numpy_realloc, numpy_free},
       *handler_in(default_capsule(api)),

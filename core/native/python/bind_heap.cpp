@@ -160,6 +160,23 @@ void bind(nb::class_<Ranges> ranges) {
 void bind(nb::class_<Checks> checks) {
   checks.def("verify_all", &Checks::verify_all, Unlocked())
       .def("queued", &Checks::queued)
+      .def("bad_reads",
+           [](Checks& self) {
+             static constexpr const char* kTaints[] = {"unwritten", "freed", "past the end"};
+             nb::list found;
+             for (const BadRead& each : self.bad_reads()) {
+               found.append(nb::make_tuple(kTaints[static_cast<u8>(each.taint)],
+                                           describe(std::optional(each.block)), each.site));
+             }
+             return found;
+           })
+      .def("is_tag", &Checks::is_tag)
+      .def("report_tag", &Checks::report_tag)
+      .def("strip_tags", &Checks::strip_tags)
+      .def("enable_traps", &Checks::enable_traps)
+      .def("trap_at", [](Checks& self, u64 address) { return describe(self.trap_at(address)); })
+      .def("lift_trap", &Checks::lift_trap)
+      .def("missed_traps", &Checks::missed_traps)
       .def("harvest",
            [](Checks& self, u64 through) {
              nb::list found;

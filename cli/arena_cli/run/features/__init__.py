@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from arena_cli.run.feature import Feature
+from arena_cli.run.features.memory_checks import MemoryChecks
 from arena_cli.run.features.steering import Steering
 
-FEATURES: tuple[type[Feature], ...] = (Steering,)
+FEATURES: tuple[type[Feature], ...] = (Steering, MemoryChecks)
