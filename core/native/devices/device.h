@@ -34,6 +34,8 @@ class Device {
   // Restores `pattern` over `span`, and lowers `*result` from kIntact to the first address that had
   // changed. If the device queues work, `result` points into results().
   virtual void check(Span span, u32 pattern, Stream stream, u64* result) = 0;
+  // Writes whatever part of the fills over `span` the device has put off. A block needs it first.
+  virtual void finish_fills(Span) {}
   // Sends what fill and check have batched, the checks first.
   virtual void flush() {}
   virtual u64* results() { return nullptr; }

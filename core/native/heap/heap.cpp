@@ -35,6 +35,7 @@ Placed Heap::alloc(const Request& request) {
     node = heap_.pool.take(bytes, lane);
     if (!node && !(node = place_slowly(bytes, lane))) return {};
     const Span whole = heap_.pool.span(node);
+    if (heap_.poison && !request.contents.zeroed) heap_.device->finish_fills(whole);
     address = heap_.sanitizer ? heap_.sanitizer->address_in(whole, request.size, request.contents)
                               : whole.begin;
   }

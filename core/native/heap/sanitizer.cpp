@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include "devices/host.h"
+
 namespace arena {
 namespace {
 
@@ -75,7 +77,7 @@ void Sanitizer::admit(const BlockInfo& block, Span whole, Stream stream, Content
 
   Watch& watch = watch_of(block) = {contents, tagged};
   watch.birth = tags.next_birth();
-  if (tagged && contents.array) {
+  if (tagged && contents.array && !contents.zeroed) {
     watch.word = tags.issue(Taint::kUnwritten, block, contents.scalar);
     device_.fill({block.address, align_up(block.address + block.size, 4)}, watch.word, stream);
   }
@@ -124,7 +126,11 @@ void Sanitizer::scan(const BlockInfo& block) {
   if (!watch.tagged) return;
   const u64 bytes = watch.contents.array ? block.size : std::min(block.size, kTensorBytes);
   const Span span{block.address, block.address + bytes};
-  tags.scan({span, watch.contents, watch.word, watch.birth, block.born_site});
+  const auto scan_part = [&](Span part) {
+    tags.scan({part, watch.contents, watch.word, watch.birth, block.born_site});
+  };
+  if (bytes < kSparseBytes) return scan_part(span);
+  for (const Span part : resident_parts(span)) scan_part(part);
 }
 
 void Sanitizer::check_live(const BlockInfo& block, Span whole, Stream stream, SiteId site) {

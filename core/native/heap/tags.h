@@ -24,6 +24,7 @@ struct Contents {
   bool array = false;  // NumPy's
   bool scalar = false;
   bool objects = false;  // it may hold pointers to Python objects
+  bool zeroed = false;  // the hook overwrites all of it, so it needs no poison
   u8 float_bytes = 0;    // 4 or 8 for an array of floats or complex numbers
 };
 

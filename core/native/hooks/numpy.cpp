@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <string_view>
 #include <utility>
 
+#include "devices/host.h"
 #include "hook.h"
 
 namespace nb = nanobind;
@@ -28,9 +30,6 @@ struct Handler {
 };
 constexpr int kArrayType = 2, kSetHandler = 304, kDefaultHandler = 306;
 constexpr const char* kCapsuleName = "mem_handler";
-
-constexpr u64 kHugePage = 2 << 20;
-constexpr u64 kLazyZeroBytes = 32 << 20;
 
 // The starts of PyArray_Descr and PyArrayObject, which are the same in NumPy 1 and 2.
 struct Descriptor {
@@ -73,15 +72,16 @@ void watch_new_arrays(PyTypeObject* type) {
 // NumPy always asks for zeroed memory for objects. Subclasses and work buffers have no known dtype.
 Contents next_contents(bool zeroed) {
   const Array* array = std::exchange(newest.array, nullptr);
-  if (!array || array->data || !array->dtype) return {true, false, zeroed};
+  Contents contents{/*array=*/true, /*scalar=*/false, /*objects=*/zeroed, zeroed};
+  if (!array || array->data || !array->dtype) return contents;
   const Descriptor& dtype = *array->dtype;
-  const bool objects =
-      zeroed && nb::getattr(&dtype.ob_base, "hasobject", nb::handle(Py_True)).is(Py_True);
+  contents.scalar = !array->dimensions;
+  const bool numeric = std::string_view("biufc").find(dtype.kind) != std::string_view::npos;
+  contents.objects = zeroed && !numeric &&
+                     nb::getattr(&dtype.ob_base, "hasobject", nb::handle(Py_True)).is(Py_True);
   const char code = dtype.byte_order == '>' ? 0 : Py_TOLOWER(dtype.code);
-  return {true, !array->dimensions, objects,
-          static_cast<u8>(code == 'f'   ? 4
-                          : code == 'd' ? 8
-                                        : 0)};
+  if (code == 'f' || code == 'd') contents.float_bytes = code == 'f' ? 4 : 8;
+  return contents;
 }
 
 struct NumpyHook {
@@ -106,7 +106,7 @@ struct NumpyHook {
 // A large array of zeros may be touched only here and there, so the kernel zeroes it on demand.
 void zero(void* pointer, size_t size) {
   char* const begin = static_cast<char*>(pointer);
-  if (size >= kLazyZeroBytes) {
+  if (size >= kSparseBytes) {
     const size_t head = -reinterpret_cast<u64>(begin) % kHugePage;
     const size_t body = (size - head) / kHugePage * kHugePage;
     if (!madvise(begin + head, body, MADV_DONTNEED)) {
