@@ -16,7 +16,7 @@ from arena_client.memory.handles import handle_of
 from arena_client.runtime.base import Runtime
 from arena_client.runtime.findings_log import death_of
 from arena_client.runtime.owner import Owner
-from arena_core._native import Heap
+from arena_core._native import Checks
 from arena_core.access import Extent
 from arena_core.errors import ArenaError
 from arena_core.findings import DEBUG_HINT, Place, format_place, format_places
@@ -240,8 +240,7 @@ class _Inquiry:
     def _count_nans(self, read: Callable[[int, Array], None], on_gpu: bool) -> NanCounts:
         def read_without_tags(address: int, out: Array) -> None:
             read(address, out)
-            if isinstance(heap := self._runtime.heap, Heap):
-                heap.checks.strip_tags((out.ctypes.data, out.ctypes.data + out.nbytes))
+            Checks.strip_tags((out.ctypes.data, out.ctypes.data + out.nbytes))
 
         return count_nans(self._subject.layout, read_without_tags, self._word, on_gpu)
 

@@ -65,11 +65,6 @@ void Checks::report_tag(u64 bits) {
   if (heap_.sanitizer) heap_.sanitizer->tags.report(bits);
 }
 
-void Checks::strip_tags(Span span) {
-  const HeapLock lock(heap_);
-  if (heap_.sanitizer) heap_.sanitizer->tags.strip(span);
-}
-
 void Checks::enable_traps() {
   const HeapLock lock(heap_);
   if (!heap_.sanitizer || heap_.device->queues_work) {

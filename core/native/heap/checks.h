@@ -21,7 +21,6 @@ class Checks {
   // As the methods of Tags.
   bool is_tag(u64 bits);
   void report_tag(u64 bits);
-  void strip_tags(Span span);
 
   void enable_traps();  // for the blocks that are allocated from now on
   std::optional<BlockInfo> trap_at(u64 address);

@@ -1,6 +1,9 @@
 #include "heap/tags.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <utility>
 
@@ -33,6 +36,20 @@ u32 tag_in(u64 bits) {
   return narrowed ? word >> 3 & kTagBits : 0;
 }
 
+// kMaxOrigins or more if the bits are no tag.
+u32 number_in(u64 bits) {
+  const u32 offset = tag_in(bits) - kFirstTag;
+  return offset % kTagStep ? kMaxOrigins : offset / kTagStep;
+}
+
+// Arrays are copied between arenas and between processes, so each uses different numbers as far as
+// they last. Only freed memory has odd ones, so that a stray tag of another kind is never a
+// finding.
+u32 next_number(bool freed) {
+  static std::atomic<u64> counts[2];
+  return (counts[freed]++ + getpid() * u64{7919}) % (kMaxOrigins / 2) * 2 + freed;
+}
+
 template <class Value>
 Value load(u64 address) {
   Value value;
@@ -54,9 +71,13 @@ u32 Tags::issue(Taint taint, const BlockInfo& block, bool scalar) {
   const u64 key = sites << 3 | static_cast<u64>(taint) << 1 | scalar;
   auto entry = numbers_.find(key);
   if (entry == numbers_.end()) {
-    if (origins_.size() == kMaxOrigins) return kTaggablePoison;
-    entry = numbers_.emplace(key, static_cast<u32>(origins_.size())).first;
-    origins_.push_back({{taint, block, 0}, scalar, births_});
+    const bool freed = taint == Taint::kFreed;
+    if (counts_[freed] == kMaxOrigins / 2) return kTaggablePoison;
+    ++counts_[freed];
+    u32 number = next_number(freed);
+    while (origins_.count(number)) number = next_number(freed);
+    origins_.emplace(number, Origin{{taint, block, 0}, scalar, births_});
+    entry = numbers_.emplace(key, number).first;
   }
   return kTaggablePoison | (kFirstTag + entry->second * kTagStep);
 }
@@ -66,9 +87,9 @@ u32 Tags::signalling(u32 word, u8 float_bytes) {
 }
 
 Tags::Origin* Tags::origin_of(u64 bits) {
-  const u32 offset = tag_in(bits) - kFirstTag;
-  const bool issued = offset % kTagStep == 0 && offset / kTagStep < origins_.size();
-  return issued ? &origins_[offset / kTagStep] : nullptr;
+  const u32 number = number_in(bits);
+  const auto entry = number < kMaxOrigins ? origins_.find(number) : origins_.end();
+  return entry == origins_.end() ? nullptr : &entry->second;
 }
 
 void Tags::scan(const Result& result) {
@@ -104,7 +125,7 @@ void Tags::found_in(const Result& result, Origin& origin) {
 }
 
 void Tags::make_due(Origin& origin) {
-  if (!std::exchange(origin.reported, true)) due_.push_back(&origin - origins_.data());
+  if (!std::exchange(origin.reported, true)) due_.push_back(&origin);
 }
 
 void Tags::report(u64 bits) {
@@ -115,9 +136,9 @@ void Tags::strip(Span span) {
   constexpr u32 kNarrowed = kNan32 | kTaggablePoison >> 29, kWidened = 0x7FFF0000;
   for (u64 at = span.begin; at < span.end; at += 4) {
     u32& word = *reinterpret_cast<u32*>(at);
-    if (is_tag(twice(word))) {
+    if (number_in(twice(word)) < kMaxOrigins) {
       word = (word & kSign) | (word & 7 ? kNarrowed : kTaggablePoison);
-    } else if (is_tag(u64{word} << 32)) {
+    } else if (number_in(u64{word} << 32) < kMaxOrigins) {
       word = (word & kSign) | kWidened;
     }
   }
@@ -125,7 +146,7 @@ void Tags::strip(Span span) {
 
 std::vector<BadRead> Tags::take_bad_reads() {
   std::vector<BadRead> reads;
-  for (const u32 number : std::exchange(due_, {})) reads.push_back(origins_[number].read);
+  for (const Origin* origin : std::exchange(due_, {})) reads.push_back(origin->read);
   return reads;
 }
 

@@ -10,7 +10,7 @@
 
 #include <tsl/robin_map.h>
 
-#include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "heap/block_table.h"
@@ -24,7 +24,7 @@ struct Contents {
   bool array = false;  // NumPy's
   bool scalar = false;
   bool objects = false;  // it may hold pointers to Python objects
-  bool zeroed = false;  // the hook overwrites all of it, so it needs no poison
+  bool zeroed = false;   // the hook overwrites all of it, so it needs no poison
   u8 float_bytes = 0;    // 4 or 8 for an array of floats or complex numbers
 };
 
@@ -58,8 +58,8 @@ class Tags {
   // `bits` are a float64's, or a float32's given twice.
   bool is_tag(u64 bits) { return origin_of(bits); }
   void report(u64 bits);
-  // Turns each tag in a copy of some memory into what plain poison would have become.
-  void strip(Span span);
+  // Turns any arena's tags in a copy of some memory into what plain poison would have become.
+  static void strip(Span span);
 
   bool has_bad_reads() const { return !due_.empty(); }
   std::vector<BadRead> take_bad_reads();
@@ -81,9 +81,10 @@ class Tags {
   void found_in(const Result& result, Origin& origin);
   void make_due(Origin& origin);
 
-  std::vector<Origin> origins_;
+  std::unordered_map<u32, Origin> origins_;  // by number
   tsl::robin_map<u64, u32, Hash> numbers_;
-  std::vector<u32> due_;
+  u32 counts_[2] = {};  // of the even numbers in use, and of the odd ones
+  std::vector<const Origin*> due_;
   u64 births_ = 0;
 };
 

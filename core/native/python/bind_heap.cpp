@@ -172,7 +172,7 @@ void bind(nb::class_<Checks> checks) {
            })
       .def("is_tag", &Checks::is_tag)
       .def("report_tag", &Checks::report_tag)
-      .def("strip_tags", &Checks::strip_tags)
+      .def_static("strip_tags", &Tags::strip)
       .def("enable_traps", &Checks::enable_traps)
       .def("trap_at", [](Checks& self, u64 address) { return describe(self.trap_at(address)); })
       .def("lift_trap", &Checks::lift_trap)

@@ -52,6 +52,17 @@ def test_unwritten_memory_that_reaches_no_scalar_is_no_finding(host):
     assert found(host) == []
 
 
+def test_the_tags_of_one_arena_mean_nothing_in_another(host, open_host):
+    spare = [np.empty(4), np.empty(4)]
+    spare += [np.empty(4), np.empty(4).copy()]
+    other = open_host(mode="lease")
+    with other.use("numpy"):
+        for _ in range(2):
+            np.zeros(4)
+            np.concatenate(spare)
+    assert found(other) == []
+
+
 @pytest.mark.parametrize("dtype", ["u1", "i4", "f4", "f8"])
 @pytest.mark.parametrize("quarantine", [0, "1MiB"])
 def test_a_copy_of_freed_memory_is_a_finding(open_host, dtype, quarantine):
