@@ -16,6 +16,7 @@ NAMES = (
     "debug_overhead",
     "clients",
     "attach",
+    "resume",
 )
 _SECONDS_EACH = 300
 

@@ -53,6 +53,7 @@ CHECKS = [
     Check("streams-and-threads", _ARITHMETIC, "prefetching"),
     Check("programs", "frameworks/cuda/test_programs.py", "_cases and not stock", 900),
     Check("refresh", "contract/test_refresh.py frameworks/cuda/test_refresh.py"),
+    Check("pause", "contract/test_pause.py"),
     Check("contract", "contract", seconds=900),
     Check("hooks", "frameworks/cuda/test_hooks.py frameworks/numpy/test_interchange.py"),
     Check("demo", "unit/cli/test_demo.py"),

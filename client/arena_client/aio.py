@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -230,6 +230,8 @@ class Arena(_Wrapper):
     reset = _awaitable("reset")
     reserve = _awaitable("reserve")
     trim = _awaitable("trim")
+    pause = _awaitable("pause")
+    resume = _awaitable("resume")
     stats = _awaitable("stats")
     publish = _awaitable("publish")
     unpublish = _awaitable("unpublish")
@@ -260,6 +262,16 @@ class Arena(_Wrapper):
 
     def capture(self) -> Capture:
         return Capture(self.blocking.capture(), self._runtime)
+
+    @contextlib.asynccontextmanager
+    async def paused(self, *arguments: Any, **options: Any) -> AsyncIterator[None]:
+        context = self.blocking.paused(*arguments, **options)
+        leave = partial(asyncio.to_thread, context.__exit__, None, None, None)
+        await _uncancellable(_off_loop(self._runtime, context.__enter__), undo=leave)
+        try:
+            yield
+        finally:
+            await leave()
 
     async def __aenter__(self) -> Arena:
         return self

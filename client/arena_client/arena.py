@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from arena_client import frameworks
 from arena_client.buffers import attaching, publishing
+from arena_client.memory import pausing
 from arena_client.memory.scopes import Capture, Scope
 from arena_client.memory.storage import Storage, copy_of, zeroed
 from arena_client.runtime.base import Runtime
@@ -150,6 +151,37 @@ class Arena:
         """Return a context in which ``numpy``, ``cupy`` or ``torch`` allocates from this arena."""
         return frameworks.use(self._runtime, framework)
 
+    # Pauses.
+
+    def pause(self, discard: Iterable[Any] = ()) -> None:
+        """Copy the arena's contents to the host, and give all of its memory back to the broker.
+
+        Until ``resume``, allocation and checked access raise PausedError, and raw views fault.
+
+        Args:
+            discard: Storages or contiguous arrays whose contents are not worth keeping. They stay
+                allocated, and are uninitialised after the resume.
+
+        Raises:
+            OutOfMemoryError: There is no room for the copy. The arena carries on.
+        """
+        pausing.pause(self._runtime, discard)
+
+    def resume(self, timeout: float | None = None) -> None:
+        """Wait for room for all that the arena held, and restore it at the same addresses.
+
+        Raises:
+            OutOfMemoryError: There was no room within ``timeout`` seconds. It is a TimeoutError
+                too. The arena stays paused, as after any other failure.
+        """
+        pausing.resume(self._runtime, timeout)
+
+    def paused(
+        self, discard: Iterable[Any] = (), timeout: float | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Return a context that pauses the arena, and resumes it at the end."""
+        return pausing.paused(self._runtime, discard, timeout)
+
     # Named buffers.
 
     def publish(self, name: str, arrays: Mapping[str, Any], if_version: int | None = None) -> int:
@@ -223,7 +255,8 @@ class Arena:
         raise TypeError("an arena cannot be pickled; pass its address, and connect() there")
 
     def __repr__(self) -> str:
-        state = "" if self._runtime.life.open else ", closed"
+        life = self._runtime.life
+        state = ", paused" if life.paused else "" if life.open else ", closed"
         return f"<Arena {self.name!r} on {self.device}, {self.mode} mode{state}>"
 
 

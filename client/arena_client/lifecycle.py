@@ -1,7 +1,8 @@
 """An arena's states and their transitions. This file does no I/O.
 
-The state has two halves. ``Phase`` is how far the arena is from open to ended, and ``Link`` is the
-state of its connection to the broker. ``TRANSITIONS`` lists every change to either.
+The state has three parts. ``Phase`` is how far the arena is from open to ended, ``Link`` is the
+state of its connection to the broker, and ``Memory`` is where its contents are. ``TRANSITIONS``
+lists every change to any of them.
 """
 
 from __future__ import annotations
@@ -28,6 +29,11 @@ class Link(Enum):
     LOST = auto()
 
 
+class Memory(Enum):
+    MAPPED = auto()
+    PAUSED = auto()  # it holds no segment, and keeps a copy of its contents
+
+
 class Event(Enum):
     DROP = auto()
     BEGIN_CLOSE = auto()
@@ -38,11 +44,16 @@ class Event(Enum):
     RECONNECT = auto()
     MISMATCH = auto()
     LOSE = auto()
+    PAUSE = auto()
+    RESUME = auto()
+
+
+State = Phase | Link | Memory
 
 
 # For each event: the states that accept it, and the state that it leads to. Other states ignore it.
 # A fork leads from any phase to INHERITED.
-TRANSITIONS: dict[Event, tuple[tuple[Phase | Link, ...], Phase | Link]] = {
+TRANSITIONS: dict[Event, tuple[tuple[State, ...], State]] = {
     Event.DROP: ((Phase.OPEN,), Phase.CLOSE_DUE),
     Event.BEGIN_CLOSE: ((Phase.OPEN, Phase.CLOSE_DUE), Phase.CLOSING),
     Event.INTERRUPT_CLOSE: ((Phase.CLOSING,), Phase.CLOSE_DUE),
@@ -52,6 +63,8 @@ TRANSITIONS: dict[Event, tuple[tuple[Phase | Link, ...], Phase | Link]] = {
     Event.RECONNECT: ((Link.RECONNECTING,), Link.CONNECTED),
     Event.MISMATCH: ((Link.RECONNECTING,), Link.MISMATCHED),
     Event.LOSE: ((Link.CONNECTED, Link.MISMATCHED, Link.RECONNECTING), Link.LOST),
+    Event.PAUSE: ((Memory.MAPPED,), Memory.PAUSED),
+    Event.RESUME: ((Memory.PAUSED,), Memory.MAPPED),
 }
 
 
@@ -61,6 +74,7 @@ class Lifecycle:
     def __init__(self) -> None:
         self.phase = Phase.OPEN
         self.link = Link.CONNECTED
+        self.memory = Memory.MAPPED
         self._why_lost = ""
         self._lock = threading.RLock()
 
@@ -72,6 +86,8 @@ class Lifecycle:
                 self.phase = target
             elif isinstance(target, Link) and self.link in sources:
                 self.link = target
+            elif isinstance(target, Memory) and self.memory in sources:
+                self.memory = target
             else:
                 return False
         return True
@@ -88,6 +104,10 @@ class Lifecycle:
     @property
     def open(self) -> bool:
         return self.phase is Phase.OPEN
+
+    @property
+    def paused(self) -> bool:
+        return self.open and self.memory is Memory.PAUSED
 
     @property
     def inherited(self) -> bool:

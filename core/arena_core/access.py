@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from arena_core.devices.base import EVERY_STREAM, Device
-from arena_core.errors import CaptureError, UseAfterFreeError
+from arena_core.errors import ArenaError, CaptureError, PausedError, UseAfterFreeError
 from arena_core.records import BlockInfo
 from arena_core.streams import StreamTable
 
@@ -38,6 +40,16 @@ class Access:
         self.streams = StreamTable(device, blocks.known_streams)
         self._blocks = blocks
         self.device = device
+        self.suspended = False
+        self._accessing: list[int] = []  # a thread for each access in progress
+
+    def suspend(self) -> None:
+        """Refuse new accesses, and wait for those in progress."""
+        if threading.get_ident() in self._accessing:
+            raise ArenaError("an arena cannot be paused in the middle of an access to its memory")
+        self.suspended = True
+        while self._accessing:
+            time.sleep(0.001)
 
     def read(self, extent: Extent, host: int) -> None:
         with self.held(extent) as address:
@@ -95,7 +107,11 @@ class Access:
         """Yield an extent's address, and keep it mapped whatever other threads do meanwhile."""
         if not self._blocks.hold(extent.block):
             raise UseAfterFreeError("the block has been reclaimed")
+        thread = threading.get_ident()
         try:
+            self._accessing.append(thread)
+            if self.suspended:
+                raise PausedError
             block = self._blocks.info(extent.block)
             assert block
             if extent.offset + extent.nbytes > block.size:
@@ -105,6 +121,7 @@ class Access:
                 )
             yield block.address + extent.offset
         finally:
+            self._accessing.remove(thread)
             self._blocks.drop_view(extent.block)
 
     def settle(self, *blocks: int) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from arena_core.devices.base import Device, Segment
 from arena_core.errors import DeviceError
@@ -88,6 +88,16 @@ class AddressSpace:
         elif mapping.region.reserved:
             self._device.unmap(mapping.address, mapping.size)
             self._release_if_empty(mapping.region)
+
+    def vacate(self, mapping: Mapping) -> None:
+        """Unmap a segment, but keep its place in its region for ``refill``."""
+        with contextlib.suppress(DeviceError):  # a failed device has lost the memory anyway
+            self._device.unmap(mapping.address, mapping.size)
+        del self.mappings[mapping.segment_id]
+
+    def refill(self, vacated: Mapping, segment: Segment) -> None:
+        self._device.map(vacated.address, segment)
+        self.mappings[segment.id] = replace(vacated, segment_id=segment.id)
 
     def all(self) -> list[Mapping]:
         return list(self.mappings.values())

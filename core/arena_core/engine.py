@@ -9,7 +9,7 @@ import gc
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from arena_core._native import FRAMEWORK, HeapOptions
 from arena_core.access import Access
@@ -19,6 +19,7 @@ from arena_core.policy import Policy
 from arena_core.records import BlockInfo, Corruption, Leak
 from arena_core.segments import Segments, SegmentSource
 from arena_core.sizes import format_size
+from arena_core.spans import Span
 
 TOP_HOLDERS = 5
 
@@ -64,6 +65,8 @@ class Engine:
         self.segments = Segments(self.heap, device, source)
         self.access = Access(self.heap, device)
         self.access.streams.note(self.stream)
+        # Takes over the unmapping at a close, and says whether the engine was paused.
+        self.close_pause: Callable[[Sequence[Span]], bool] | None = None
         self._source = source
         self._name_holder = name_holder
 
@@ -197,6 +200,7 @@ class Engine:
         """Verify all poison and every guard. ``corruptions`` then has what was found."""
         if not self.policy.debug:
             raise ArenaError("check() needs debug mode: connect with debug=True")
+        self.segments.require_running()
         if self.heap.capturing(self.stream.handle):
             raise CaptureError("memory cannot be checked during a capture")
         self.segments.drain()
@@ -215,6 +219,8 @@ class Engine:
         await_streams(self.device, streams)  # queued host work may still need its storages
         held = self.segments.close_heap(site)
         await_streams(self.device, streams)  # that work's frees may have queued fills
+        if self.close_pause and self.close_pause(held):
+            held = []
         self.segments.unmap_except(held)
         self._dispose()
 

@@ -63,6 +63,13 @@ class CaptureError(ArenaError):
     """The operation is not possible during a graph capture, or no such capture exists."""
 
 
+class PausedError(ArenaError):
+    """The operation needs the arena's memory, and the arena is paused."""
+
+    def __init__(self, message: str = "the arena is paused; call resume() first") -> None:
+        super().__init__(message)
+
+
 class ScopeError(ArenaError):
     """Scopes were closed out of order, or the operation is not possible inside one."""
 

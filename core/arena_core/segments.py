@@ -10,7 +10,7 @@ from typing import Protocol
 from arena_core._native import Heap
 from arena_core.address_space import AddressSpace, Mapping
 from arena_core.devices.base import EVERY_STREAM, Device, Segment
-from arena_core.errors import ArenaError, OutOfMemoryError
+from arena_core.errors import ArenaError, OutOfMemoryError, PausedError
 from arena_core.growth import Growth, Plan
 from arena_core.sizes import MIB
 from arena_core.spans import Span
@@ -46,6 +46,7 @@ class Segments:
         self.space = AddressSpace(device)
         self._growth = Growth(heap.ranges, self.space, device.granularity, source.limit)
         self._protected: set[Span] = set()  # the segments that reserve() took
+        self._vacated: set[int] = set()  # segments that a pause has yet to give back
         # Held across a lease, so that threads which run out together lease once.
         self._growing = threading.RLock()
         # Never held while the broker is asked for anything: two clients that are both waiting
@@ -89,6 +90,7 @@ class Segments:
 
     def _plan(self, size: int, stream: int, private: bool, use_gaps: bool) -> Plan | None:
         ranges = self._heap.ranges
+        self.require_running()
         if use_gaps and ranges.prepare(size, stream, private):
             return None
         with self._change() as interrupts:
@@ -108,6 +110,7 @@ class Segments:
         with lease as segment, self._change() as interrupts:
             if not self._heap.usable:
                 raise ArenaError("the arena was closed while it was growing")
+            self.require_running()  # a signal handler may have paused it during the lease
             alone = interrupts or bool(segment.ipc_handle)
             if alone:
                 mapping = self.space.map_alone(segment)
@@ -134,6 +137,7 @@ class Segments:
     def expect_capture(self, capture: int, stream: int) -> None:
         """Say that a capture is about to begin, once no thread is waiting for the device."""
         with self._mapping:
+            self.require_running()
             if not self._heap.capturing(stream):
                 self._heap.ranges.drain()
             self._heap.captures.expect(capture, stream)
@@ -175,12 +179,50 @@ class Segments:
             self._source.give_back([mapping.segment_id for mapping in gone])
         return sum(mapping.size for mapping in gone)
 
+    def require_running(self) -> None:
+        if self._heap.usable and self._heap.ranges.paused():
+            raise PausedError
+
+    @contextlib.contextmanager
+    def open_change(self) -> Iterator[None]:
+        """Keep the heap from being closed or trimmed through the block."""
+        with self._change() as interrupts:
+            if interrupts:
+                raise ArenaError("an arena cannot be paused or resumed while it grows or trims")
+            if not self._heap.usable:
+                raise ArenaError("the arena is closed")
+            yield
+
+    def stop_growing(self) -> None:
+        """Pause the heap, once no thread is leasing a segment for it."""
+        with self._growing, self.open_change():
+            self._heap.ranges.drain()
+            self._heap.ranges.pause()
+
+    def vacate_all(self) -> None:
+        """Give back every segment of a paused heap, and keep their addresses.
+
+        If it is interrupted, calling it again finishes the work.
+        """
+        with self._change():
+            for mapping in self.space.all():
+                self._vacated.add(mapping.segment_id)
+                self.space.vacate(mapping)
+            gone = list(self._vacated)
+        self._source.give_back(gone)
+        self._vacated.difference_update(gone)
+
+    def lease_again(self, vacated: Mapping) -> None:
+        lease = self._source.lease(vacated.size, vacated.size, private=vacated.private, wait=True)
+        with lease as segment, self.open_change():
+            self.space.refill(vacated, segment)
+
     def close_heap(self, site: int) -> list[tuple[int, int]]:
         """Close the heap. It waits for a running trim, which uses one of the heap's events."""
         with self._change():
             return self._heap.close(site)
 
-    def unmap_except(self, held: Sequence[tuple[int, int]]) -> None:
+    def unmap_except(self, held: Sequence[Span]) -> None:
         """Once the heap is closed, unmap all that does not lie under one of these spans."""
         with self._change():
             self.space.discard(self.space.outside(held))

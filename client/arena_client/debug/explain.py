@@ -18,7 +18,7 @@ from arena_client.runtime.findings_log import death_of
 from arena_client.runtime.owner import Owner
 from arena_core._native import Checks
 from arena_core.access import Extent
-from arena_core.errors import ArenaError
+from arena_core.errors import ArenaError, PausedError
 from arena_core.findings import DEBUG_HINT, Place, format_place, format_places
 from arena_core.records import BlockInfo
 
@@ -76,6 +76,8 @@ def _places(report: Explanation) -> list[str]:
 def explain(runtime: Runtime, subject: Any) -> Explanation:
     """Report which block a storage, an array or an address is in, and what happened to it."""
     runtime.life.raise_failure()
+    if runtime.life.paused:
+        raise PausedError
     report = _Inquiry(runtime, locate(subject)).answer()
     return dataclasses.replace(report, asked=runtime.log.place(runtime.site()))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from arena_client.memory.handles import Handle, handle_of
 from arena_core import _native
 from arena_core.devices.cuda.owners import current_streams
-from arena_core.errors import ArenaError
+from arena_core.errors import ArenaError, PausedError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -34,9 +34,15 @@ _CODES_BY_NAME = {
 _NO_ORDERING, _LEGACY_STREAM = -1, 1
 
 
+def _require_mapped(this: Handle) -> None:
+    if this.owner.access.suspended and this.storage.alive:
+        raise PausedError
+
+
 def _hold(storage: _native.Storage) -> tuple[Handle, _native.View]:
     """Start a raw view, which keeps the memory mapped. It raises if the storage is dead."""
     this = handle_of(storage)
+    _require_mapped(this)
     return this, _native.View(storage, this.owner.writable)
 
 
@@ -148,6 +154,7 @@ def cuda_array_interface(storage: _native.Storage) -> dict[str, Any]:
     owner = this.owner
     if (ordinal := owner.device.ordinal) is None:
         raise AttributeError("a host storage has no __cuda_array_interface__")
+    _require_mapped(this)
     # The consumer holds the storage itself, and never says when it is done. Nor does it name its
     # stream, so those that it is likely to use are recorded.
     _native.mark_exported(storage)

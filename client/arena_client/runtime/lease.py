@@ -38,15 +38,11 @@ class LeaseRuntime(Runtime):
         self.require_open()
         self.engine.make_room(size, stream, private, True)
 
-    def give_up_idle(self) -> int:
-        """Give back every segment with no live block, and return their bytes.
-
-        Other threads may carry on meanwhile. Later blocks go where they would have gone, and the
-        segments under them are leased again.
-        """
-        self.require_open()
-        self.resources.release_unused()
-        return self.engine.trim()
+    @property
+    def paused_bytes(self) -> int:
+        """The bytes that a resume needs, or 0 if the arena is not paused."""
+        pause = self.resources.pause
+        return pause.nbytes if pause else 0
 
 
 class _LeasedSegments:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from arena_client.lifecycle import Event, Phase
 from arena_client.runtime.protocols import AnyEngine
 from arena_client.transport.session import Session
 from arena_core.errors import ArenaError
+from arena_core.pause import Pause
 from arena_proto import arena_pb2 as pb
 
 
@@ -47,6 +48,7 @@ class Resources:
     It has no reference to the runtime, so it can clean up after the runtime has been collected.
 
     Attributes:
+        pause: The pause in force, if any.
         on_close: Called as closing begins, the latest first.
         on_end: Called once the arena holds nothing and has left the broker.
     """
@@ -59,6 +61,8 @@ class Resources:
         self.on_close: list[Callable[[], None]] = []
         self.on_end: Callable[[], None] = lambda: None
         self.lock = threading.RLock()
+        self.pause: Pause | None = None
+        self._pausing, self._in_pausing = threading.RLock(), False
         self._life = session.life
         session.wake, session.mapped = alarm.ring, engine.mapped
 
@@ -67,6 +71,18 @@ class Resources:
         """Whether the arena is closed and holds no memory any more."""
         holding = self.attachments or self.session.held.ids() or self.engine.mapped()
         return self._life.phase in (Phase.CLOSED, Phase.ENDED) and not holding
+
+    @contextlib.contextmanager
+    def pausing(self) -> Iterator[None]:
+        """Let one thread at a time pause or resume. The listener never waits for this lock."""
+        with self._pausing:
+            if self._in_pausing:  # a signal handler or a finalizer has interrupted this thread
+                raise ArenaError("the arena is in the middle of a pause or a resume")
+            try:
+                self._in_pausing = True
+                yield
+            finally:
+                self._in_pausing = False
 
     def close(self, site: int = 0) -> None:
         """End every block, and give back all segments that no raw view or framework is using."""

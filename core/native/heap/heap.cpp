@@ -269,7 +269,7 @@ std::vector<Stream> Heap::known_streams() {
 
 bool Heap::capturing(Stream stream) {
   const HeapLock lock(heap_);
-  return heap_.usable() &&
+  return heap_.usable() && !heap_.pool.paused() &&
          (stream == kEveryStream ? !heap_.pool.may_unmap() : heap_.pool.frozen(stream));
 }
 

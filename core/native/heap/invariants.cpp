@@ -79,7 +79,7 @@ void HeapState::assert_invariants() {
   ARENA_HOLDS(held == holders && addressed == by_address.size());
   u64 placed = pool.placement().assert_invariants();
   for (const Span gap : pool.gaps().all()) placed -= gap.size();
-  ARENA_HOLDS(placed == counters->reserved_bytes);
+  ARENA_HOLDS(counters->reserved_bytes == (pool.paused() ? 0 : placed));
 }
 
 }  // namespace arena

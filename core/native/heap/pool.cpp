@@ -10,7 +10,8 @@ namespace {
 constexpr LaneId kFixedLanes = 2;  // the arena's own stream, in each Space
 constexpr LaneId kHomeLane = 0;
 constexpr CaptureId kSetAside = ~CaptureId{0};  // a dummy capture, which keeps a lane unused
-constexpr size_t kStreamLimit = 256;            // twice PyTorch's own pools of streams
+constexpr CaptureId kPaused = kSetAside - 1;
+constexpr size_t kStreamLimit = 256;  // twice PyTorch's own pools of streams
 
 }  // namespace
 
@@ -128,6 +129,7 @@ bool Pool::follow(LaneId id, LaneId donor) {
 }
 
 NodeId Pool::borrow(u64 bytes, LaneId lane) {
+  if (paused_) return kNone;
   if (lanes_[lane].capture) hide_gaps();  // a gap is never refilled during a capture
   for (LaneId donor = 0; donor < lanes_.size(); ++donor) {
     const NodeId found = lends(donor, lane) ? placement_.find(bytes, donor, true) : kNone;
@@ -165,6 +167,7 @@ NodeId Pool::split(NodeId node, u64 bytes, LaneId lane) {
 }
 
 void Pool::poison(Span span, LaneId lane) {
+  if (paused_) return;  // a resume poisons everything
   device_.fill(span, stream_of(lane));
   ++counters_->poison_fills;
 }
@@ -221,7 +224,24 @@ void Pool::show_gap(Span span, Space space) {
   }
 }
 
+void Pool::set_paused(bool paused) {
+  if (std::exchange(paused_, paused) == paused) return;
+  std::swap(counters_->segments, segments_away_);
+  std::swap(counters_->reserved_bytes, bytes_away_);
+  counters_->largest_free_bytes = largest_free();
+}
+
+std::vector<Span> Pool::held_by_captures() const {
+  std::vector<Span> spans;
+  for (LaneId id = 0; id < lanes_.size(); ++id) {
+    if (!lanes_[id].open || !held(id) || lanes_[id].capture == kSetAside) continue;
+    for (const NodeId node : placement_.free_nodes(id)) spans.push_back(span(node));
+  }
+  return spans;
+}
+
 CaptureId Pool::begin_capture() {
+  if (paused_) throw CaptureError("a capture cannot begin while the arena is paused");
   if (declared_) throw CaptureError("a capture is already in progress in this arena");
   hide_gaps();
   if (!frozen(home_)) gather(0);
@@ -261,6 +281,7 @@ CaptureId Pool::name_capture(u64 number) {
 }
 
 CaptureId Pool::frozen(Stream stream) {
+  if (paused_) return kPaused;
   if (!device_.queues_work) return declared_;
   if (const CaptureId id = capture_for(stream)) return id;
   if (!watched_) return 0;
@@ -272,7 +293,8 @@ CaptureId Pool::frozen(Stream stream) {
 
 void Pool::release_capture(CaptureId capture) {
   if (!capture || capture > last_capture_) throw CaptureError("this arena has no such capture");
-  if (frozen(home_)) throw CaptureError("a capture cannot be released while one is in progress");
+  if (!paused_ && frozen(home_))
+    throw CaptureError("a capture cannot be released while one is in progress");
   for (LaneId id = 0; id < lanes_.size(); ++id) {
     if (!lanes_[id].open || lanes_[id].capture != capture) continue;
     lanes_[id].released = true;
@@ -291,6 +313,7 @@ void Pool::release_capture(CaptureId capture) {
 }
 
 void Pool::skip_fill(CaptureId id) {
+  if (id == kPaused) return;
   ++counters_->skipped_fills;
   ++skipped_[id].fills;
 }
@@ -307,7 +330,7 @@ std::vector<u64> Pool::take_skipped() {
 
 u64 Pool::largest_free() const {
   u64 largest = 0;
-  for (LaneId id = 0; id < lanes_.size(); ++id) {
+  for (LaneId id = 0; id < lanes_.size() && !paused_; ++id) {
     if (!lanes_[id].open || lanes_[id].capture) continue;
     if (gaps_.empty()) {
       largest = std::max(largest, placement_.largest(id));

@@ -49,7 +49,7 @@ class Pool {
   // A node of the lane's own, or kNone.
   NodeId take(u64 bytes, LaneId lane, bool thorough = false) {
     const NodeId found = find(bytes, lane, thorough);
-    if (!found || !mapped(found, bytes)) return kNone;
+    if (!found || paused_ || !mapped(found, bytes)) return kNone;
     ++lanes_[lane].taken;
     return placement_.take(found, bytes);
   }
@@ -88,6 +88,12 @@ class Pool {
   void hide_gaps();
   void show_gap(Span span, Space space);
   const Gaps& gaps() const { return gaps_; }
+
+  // While paused, no memory is mapped. Nothing can be taken, and every stream counts as frozen, so
+  // a dead block that needs a fill waits.
+  void set_paused(bool paused);
+  bool paused() const { return paused_; }
+  std::vector<Span> held_by_captures() const;  // free memory that a graph still uses
 
   // Between these two, every allocation belongs to the capture, on whichever stream.
   CaptureId begin_capture();
@@ -162,6 +168,8 @@ class Pool {
   Gaps gaps_;  // each lies within one free node, which is not a capture's
   std::vector<Lane> lanes_;
   LaneId recent_ = 0;
+  bool paused_ = false;
+  u64 segments_away_ = 0, bytes_away_ = 0;  // the counters from before a pause
   u64 clock_ = 0;
 
   CaptureId last_capture_ = 0, declared_ = 0;

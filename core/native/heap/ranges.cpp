@@ -14,7 +14,7 @@ bool overlaps_any(Span span, const std::vector<Span>& others) {
 
 std::optional<Span> Ranges::prepare(u64 size, Stream stream, Space space) {
   const HeapLock lock(heap_);
-  if (!heap_.usable()) return std::nullopt;
+  if (!heap_.usable() || heap_.pool.paused()) return std::nullopt;
   const LaneId lane = heap_.pool.lane_for(stream, space);
   heap_.recycler.collect(true);
   heap_.pool.gather(lane);
@@ -131,6 +131,49 @@ void Ranges::empty_quarantine() {
 std::vector<Stream> Ranges::awaited_streams() {
   const HeapLock lock(heap_);
   return heap_.recycler.awaited();
+}
+
+void Ranges::pause() {
+  const HeapLock lock(heap_);
+  if (!heap_.usable()) return;
+  if (!heap_.pool.may_unmap()) throw CaptureError("an arena cannot be paused during a capture");
+  heap_.pool.set_paused(true);
+}
+
+std::vector<Span> Ranges::contents() {
+  const HeapLock lock(heap_);
+  std::vector<Span> spans = heap_.pool.held_by_captures();
+  heap_.blocks.for_each([&](Slot slot) {
+    const Block& block = heap_.blocks[slot];
+    if (!block.node) return;
+    const Span whole = heap_.pool.span(block.node);
+    if (heap_.pool.held(block.lane)) {
+      spans.push_back(whole);
+    } else if (block.fate == Fate::kLive) {
+      // With their padding, neighbouring blocks are copied in one piece.
+      const u64 size = heap_.sanitizer ? block.size : align_up(block.size);
+      spans.push_back({block.address, std::min(block.address + size, whole.end)});
+    }
+  });
+  return spans;
+}
+
+void Ranges::restore_poison(const std::vector<Span>& segments) {
+  const HeapLock lock(heap_);
+  if (!heap_.usable() || !heap_.poison) return;
+  for (const Span segment : segments) heap_.device->fill(segment, heap_.own_stream);
+}
+
+void Ranges::resume() {
+  const HeapLock lock(heap_);
+  if (!heap_.usable()) return;
+  heap_.pool.set_paused(false);
+  heap_.recycler.collect(false);
+}
+
+bool Ranges::paused() {
+  const HeapLock lock(heap_);
+  return heap_.pool.paused();
 }
 
 }  // namespace arena

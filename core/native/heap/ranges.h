@@ -33,6 +33,14 @@ class Ranges {
   void empty_quarantine();
   std::vector<Stream> awaited_streams();  // that dead blocks are waiting for
 
+  // The steps of a pause, in order. The caller unmaps the segments after `contents`, maps new ones
+  // before `restore_poison`, and copies the contents back before `resume`.
+  void pause();
+  std::vector<Span> contents();  // live blocks, and all of each graph's memory
+  void restore_poison(const std::vector<Span>& segments);
+  void resume();
+  bool paused();
+
  private:
   HeapState& heap_;
 };
