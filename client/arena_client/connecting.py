@@ -119,6 +119,7 @@ def open_request(
         poison=_POISONS[poison],
         debug=debug,
         quarantine_bytes=None if quarantine is None else parse_size(quarantine, "quarantine"),
+        paged_replies=True,
     )
 
 

@@ -170,7 +170,7 @@ class Engine:
 
     def _refused(self, size: int, refusal: OutOfMemoryError) -> OutOfMemoryError:
         counters = self.heap.reports.counters()
-        own = top_holders(self.heap.reports.live_blocks(), self._name_holder)
+        own = top_holders(self.live_blocks(), self._name_holder)
         listed = format_holders(own)
         return OutOfMemoryError(
             f"cannot allocate {format_size(size)}: {refusal}. This arena has "
@@ -183,6 +183,12 @@ class Engine:
             largest_free=counters["largest_free_bytes"],
             holders=own if refusal.over_quota else refusal.holders,
         )
+
+    def live_blocks(self, after: int = 0) -> Iterator[BlockInfo]:
+        """Yield the live blocks a few at a time, so that a million hold up no other thread."""
+        while blocks := self.heap.reports.live_blocks_after(after, 256):
+            yield from blocks
+            after = blocks[-1].id
 
     def corruptions(self) -> list[Corruption]:
         """Wait for the queued checks, unless a capture forbids it, and return the new results."""

@@ -440,6 +440,9 @@ class Effects(google.protobuf.message.Message):
     DEAD_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
     CORRUPTIONS_FIELD_NUMBER: builtins.int
+    MORE_FIELD_NUMBER: builtins.int
+    more: builtins.bool
+    """the lists did not fit: call Inspect with more_effects until this is false"""
     @property
     def dead(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """the blocks that it reclaimed"""
@@ -456,9 +459,10 @@ class Effects(google.protobuf.message.Message):
         dead: collections.abc.Iterable[builtins.int] | None = ...,
         layout: global___Layout | None = ...,
         corruptions: collections.abc.Iterable[global___Corruption] | None = ...,
+        more: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["corruptions", b"corruptions", "dead", b"dead", "layout", b"layout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["corruptions", b"corruptions", "dead", b"dead", "layout", b"layout", "more", b"more"]) -> None: ...
 
 global___Effects = Effects
 
@@ -947,6 +951,8 @@ class OpenArenaRequest(google.protobuf.message.Message):
     QUARANTINE_BYTES_FIELD_NUMBER: builtins.int
     TICKET_FIELD_NUMBER: builtins.int
     RESUME_FIELD_NUMBER: builtins.int
+    PAGED_REPLIES_FIELD_NUMBER: builtins.int
+    REGION_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     mode: global___Mode.ValueType
     quota: builtins.int
@@ -955,6 +961,12 @@ class OpenArenaRequest(google.protobuf.message.Message):
     quarantine_bytes: builtins.int
     ticket: builtins.str
     """From the link's greeting. Without it, only rpc mode works, and the arena has a time to live."""
+    paged_replies: builtins.bool
+    """Keeps every reply under gRPC's default limit of 4 MiB; see Effects.more. An arena with no
+    ticket always has this.
+    """
+    region_bytes: builtins.int
+    """Rpc mode: the most addresses that the client wants to reserve at once, as under `ulimit -v`."""
     @property
     def resume(self) -> global___OpenArenaRequest.Resume: ...
     def __init__(
@@ -968,15 +980,19 @@ class OpenArenaRequest(google.protobuf.message.Message):
         quarantine_bytes: builtins.int | None = ...,
         ticket: builtins.str = ...,
         resume: global___OpenArenaRequest.Resume | None = ...,
+        paged_replies: builtins.bool = ...,
+        region_bytes: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_debug", b"_debug", "_quarantine_bytes", b"_quarantine_bytes", "_quota", b"_quota", "debug", b"debug", "quarantine_bytes", b"quarantine_bytes", "quota", b"quota", "resume", b"resume"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_debug", b"_debug", "_quarantine_bytes", b"_quarantine_bytes", "_quota", b"_quota", "debug", b"debug", "mode", b"mode", "name", b"name", "poison", b"poison", "quarantine_bytes", b"quarantine_bytes", "quota", b"quota", "resume", b"resume", "ticket", b"ticket"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_debug", b"_debug", "_quarantine_bytes", b"_quarantine_bytes", "_quota", b"_quota", "_region_bytes", b"_region_bytes", "debug", b"debug", "quarantine_bytes", b"quarantine_bytes", "quota", b"quota", "region_bytes", b"region_bytes", "resume", b"resume"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_debug", b"_debug", "_quarantine_bytes", b"_quarantine_bytes", "_quota", b"_quota", "_region_bytes", b"_region_bytes", "debug", b"debug", "mode", b"mode", "name", b"name", "paged_replies", b"paged_replies", "poison", b"poison", "quarantine_bytes", b"quarantine_bytes", "quota", b"quota", "region_bytes", b"region_bytes", "resume", b"resume", "ticket", b"ticket"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_debug", b"_debug"]) -> typing.Literal["debug"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_quarantine_bytes", b"_quarantine_bytes"]) -> typing.Literal["quarantine_bytes"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_quota", b"_quota"]) -> typing.Literal["quota"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_region_bytes", b"_region_bytes"]) -> typing.Literal["region_bytes"] | None: ...
 
 global___OpenArenaRequest = OpenArenaRequest
 
@@ -1202,15 +1218,20 @@ class LeaseSegmentResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SEGMENT_FIELD_NUMBER: builtins.int
+    SEGMENTS_LEFT_FIELD_NUMBER: builtins.int
+    segments_left: builtins.int
+    """How many more segments the broker has descriptors for. When few, ask for larger ones."""
     @property
     def segment(self) -> global___Segment: ...
     def __init__(
         self,
         *,
         segment: global___Segment | None = ...,
+        segments_left: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["segment", b"segment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["segment", b"segment"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_segments_left", b"_segments_left", "segment", b"segment", "segments_left", b"segments_left"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_segments_left", b"_segments_left", "segment", b"segment", "segments_left", b"segments_left"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_segments_left", b"_segments_left"]) -> typing.Literal["segments_left"] | None: ...
 
 global___LeaseSegmentResponse = LeaseSegmentResponse
 
@@ -2281,11 +2302,17 @@ class InspectRequest(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     LIVE_BLOCKS_FIELD_NUMBER: builtins.int
     RESET_PEAKS_FIELD_NUMBER: builtins.int
+    PAGE_FIELD_NUMBER: builtins.int
+    MORE_EFFECTS_FIELD_NUMBER: builtins.int
     DEFERRED_FIELD_NUMBER: builtins.int
     token: builtins.str
     address: builtins.int
     live_blocks: builtins.bool
     reset_peaks: builtins.bool
+    page: builtins.int
+    """the next_page of the reply before, to the same request"""
+    more_effects: builtins.bool
+    """send what Effects.more said was left"""
     @property
     def deferred(self) -> global___Deferred: ...
     def __init__(
@@ -2295,10 +2322,12 @@ class InspectRequest(google.protobuf.message.Message):
         address: builtins.int | None = ...,
         live_blocks: builtins.bool = ...,
         reset_peaks: builtins.bool = ...,
+        page: builtins.int = ...,
+        more_effects: builtins.bool = ...,
         deferred: global___Deferred | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_address", b"_address", "address", b"address", "deferred", b"deferred"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_address", b"_address", "address", b"address", "deferred", b"deferred", "live_blocks", b"live_blocks", "reset_peaks", b"reset_peaks", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_address", b"_address", "address", b"address", "deferred", b"deferred", "live_blocks", b"live_blocks", "more_effects", b"more_effects", "page", b"page", "reset_peaks", b"reset_peaks", "token", b"token"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_address", b"_address"]) -> typing.Literal["address"] | None: ...
 
 global___InspectRequest = InspectRequest
@@ -2309,7 +2338,10 @@ class InspectResponse(google.protobuf.message.Message):
 
     BLOCKS_FIELD_NUMBER: builtins.int
     LEAKS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_FIELD_NUMBER: builtins.int
     EFFECTS_FIELD_NUMBER: builtins.int
+    next_page: builtins.int
+    """0 if no blocks are left"""
     @property
     def blocks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlockInfo]:
         """those that are or were at the address, or all that are live"""
@@ -2323,10 +2355,11 @@ class InspectResponse(google.protobuf.message.Message):
         *,
         blocks: collections.abc.Iterable[global___BlockInfo] | None = ...,
         leaks: collections.abc.Iterable[global___Leak] | None = ...,
+        next_page: builtins.int = ...,
         effects: global___Effects | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["effects", b"effects"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "effects", b"effects", "leaks", b"leaks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "effects", b"effects", "leaks", b"leaks", "next_page", b"next_page"]) -> None: ...
 
 global___InspectResponse = InspectResponse
 

@@ -137,7 +137,7 @@ class Registry:
                 await self._resume(account, request.resume)
                 self.claims.restore(client, request.resume)
             if not leases:
-                await self._start_engine(client)
+                await self._start_engine(client, request)
         except BaseException:
             await self.close(client)
             raise
@@ -145,11 +145,14 @@ class Registry:
         client.log(event, f"{event} an arena in {mode} mode", mode=mode, quota=quota)
         return client
 
-    async def _start_engine(self, client: Client) -> None:
+    async def _start_engine(self, client: Client, request: pb.OpenArenaRequest) -> None:
         account = client.account
         source = LedgerSource(self.ledger, account, client.handles, linked=bool(client.link))
         engine = await in_thread(lambda: Engine(self.ledger.device, source, client.policy))
-        arena = client.rpc_arena = RpcArena(engine, source, self.tasks, self.clock)
+        paged = (
+            request.paged_replies or not client.link
+        )  # the first release's client reads no pages
+        arena = client.rpc_arena = RpcArena(engine, source, self.tasks, self.clock, paged=paged)
         if client.account.closed:
             raise UnknownArenaError("the link ended while the arena was being opened")
         account.ask_to_trim = account.ask_to_trim or arena.trim_if_idle

@@ -41,11 +41,20 @@ from arena_proto.arena_pb2_grpc import add_ArenaServiceServicer_to_server
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SPARE_LINKS = 64  # connections beyond --max-clients, so that a refusal can be explained
 _DESCRIPTORS_PER_CLIENT = 6  # two sockets, a pidfd, the notice socket, a counters page, an event
+# A call takes the interpreter's lock many times. While another client's call runs on a thread,
+# it waits this long each time.
+_SWITCH_SECONDS = 0.0005
+_GRPC_OPTIONS = [
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    # This value means never. By default, gRPC drops a stopped client that leaves a ping unanswered.
+    ("grpc.keepalive_time_ms", 2**31 - 1),
+]
 
 
 def main(arguments: Sequence[str], epilog: str = "", sleep: Sleep = asyncio.sleep) -> int:
     config = parse(arguments, os.environ, epilog)
     logs.configure(config.log_format)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     for number in _STOP_SIGNALS:  # a container's first process has no default action for them
         signal.signal(number, lambda *_: sys.exit(0))
 
@@ -95,7 +104,7 @@ class Daemon:
         )
         self._server = grpc.aio.server(
             interceptors=[Interceptor(counters, self._fail_if_sticky)],
-            options=[("grpc.max_receive_message_length", limits.MESSAGE_BYTES)],
+            options=_GRPC_OPTIONS,
         )
         sockets.bind_grpc(self._server)  # first, so that a client greeted on the link can call
         links = Links(sockets.bind_link(), most_links)

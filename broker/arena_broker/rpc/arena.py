@@ -25,10 +25,12 @@ _NOTHING_DEFERRED = pb.Deferred()
 
 
 class RpcArena:
-    def __init__(self, engine: Engine, source: LedgerSource, tasks: Tasks, clock: Clock) -> None:
+    def __init__(
+        self, engine: Engine, source: LedgerSource, tasks: Tasks, clock: Clock, *, paged: bool
+    ) -> None:
         self.engine = engine
         self.source = source
-        self.operations = Operations(engine, source)
+        self.operations = Operations(engine, source, paged=paged)
         self.last_reply = 0.0  # when a call last came back from a thread
         self._tasks = tasks
         self._clock = clock

@@ -6,10 +6,11 @@ import contextlib
 import ctypes
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
 
-from arena_broker import messages
 from arena_broker.errors import DeadBlockError, NotFoundError, check_count
+from arena_broker.rpc.replies import PendingEffects, list_blocks
 from arena_broker.rpc.segments import LedgerSource
 from arena_core import _native
 from arena_core.access import Extent
@@ -23,13 +24,22 @@ from arena_proto import limits
 _REMEMBERED_DEAD = 4096  # this many dead blocks keep their records, so an error can give the cause
 
 
+class _HasEffects(Protocol):
+    @property
+    def effects(self) -> pb.Effects: ...
+
+
+Reply = TypeVar("Reply", bound=_HasEffects)
+
+
 class Operations:
     """Not thread-safe: ``RpcArena`` runs these methods one at a time."""
 
-    def __init__(self, engine: Engine, source: LedgerSource) -> None:
+    def __init__(self, engine: Engine, source: LedgerSource, *, paged: bool) -> None:
         self.engine = engine
         self.heap = engine.heap
         self._source = source
+        self._pending = PendingEffects(paged=paged)
         self._owned: set[int] = set()  # blocks whose owner reference the broker holds
         self._viewed: set[int] = set()  # blocks that the client has a view of
         self._recently_dead: deque[int] = deque()
@@ -62,23 +72,24 @@ class Operations:
             self._viewed.remove(block)
             self.heap.drop_view(block)
 
-    def _effects(self, dead: Sequence[int] = ()) -> pb.Effects | None:
-        found = self.engine.corruptions() if self.engine.policy.debug else []
-        if not (dead or found or self._source.has_changes):
-            return None
-        self._remember_dead(dead)
-        return pb.Effects(
-            dead=dead,
-            layout=self._source.take_changes(self.engine.segments.space),
-            corruptions=map(messages.corruption, found),
-        )
+    def _with_effects(self, reply: Reply, dead: Sequence[int] = ()) -> Reply:
+        if self.engine.policy.debug:
+            self._pending.corruptions += self.engine.corruptions()
+        if dead or self._pending.corruptions:
+            self._remember_dead(dead)
+            self._pending.first_page(reply.effects, dead)
+        if self._source.has_changes:
+            reply.effects.layout.CopyFrom(self._source.take_changes(self.engine.segments.space))
+        return reply
 
-    def _remember_dead(self, blocks: Iterable[int]) -> None:
-        self._recently_dead += blocks
-        while len(self._recently_dead) > _REMEMBERED_DEAD:
-            if (block := self._recently_dead.popleft()) in self._owned:
-                self._owned.remove(block)
-                self.heap.drop(block, 0)
+    def _remember_dead(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            self._recently_dead.append(block)
+            if len(self._recently_dead) <= _REMEMBERED_DEAD:
+                continue
+            if (oldest := self._recently_dead.popleft()) in self._owned:
+                self._owned.remove(oldest)
+                self.heap.drop(oldest, 0)
 
     def alloc(
         self,
@@ -117,15 +128,17 @@ class Operations:
         response.block_ids.extend(ids)
         response.addresses.extend(addresses)
         complete = len(response.block_ids) == len(sizes)
-        if complete and (effects := self._effects()):
-            response.effects.CopyFrom(effects)
+        if complete:
+            self._with_effects(response)
         return complete
 
     def _check_alloc(self, request: pb.AllocRequest) -> None:
         count = len(request.sizes)
         check_count(count, limits.BATCH, "blocks in one call")
         if len(self._owned) + len(self._viewed) + count > limits.BLOCKS:
-            check_count(len(self._owned | self._viewed) + count, limits.BLOCKS, "blocks")
+            check_count(
+                len(self._owned) + len(self._viewed - self._owned) + count, limits.BLOCKS, "blocks"
+            )
         if (largest := max(request.sizes, default=0)) > _native.MAX_BLOCK_BYTES:
             parse_size(largest)  # raises
         if request.scope_id and request.scope_id not in self._depths:
@@ -136,7 +149,7 @@ class Operations:
         for block in request.block_ids:
             self._require_issued(block)
         dead = [block for block in request.block_ids if self._free(block, request.site)]
-        return pb.FreeResponse(effects=self._effects(dead))
+        return self._with_effects(pb.FreeResponse(), dead)
 
     def _free(self, block: int, site: int) -> bool:
         """Free a block, and return whether it was alive until now."""
@@ -149,7 +162,7 @@ class Operations:
 
     def unpin(self, request: pb.UnpinRequest) -> pb.UnpinResponse:
         self.heap.unpin(block := self._live(request.block_id).id, request.site)
-        return pb.UnpinResponse(effects=self._effects([] if self.heap.alive(block) else [block]))
+        return self._with_effects(pb.UnpinResponse(), [] if self.heap.alive(block) else [block])
 
     def persist(self, request: pb.PersistRequest) -> pb.PersistResponse:
         self.heap.persist(self._live(request.block_id).id)
@@ -157,15 +170,15 @@ class Operations:
 
     def reset(self, request: pb.ResetRequest) -> pb.ResetResponse:
         self._require_outside(request.scope_id, "reset()")
-        effects = self._effects(self.heap.scopes.reset(request.site, True))
-        return pb.ResetResponse(effects=effects, step=self.heap.reports.counters()["step"])
+        dead = self.heap.scopes.reset(request.site, True)
+        return self._with_effects(pb.ResetResponse(step=self.heap.reports.counters()["step"]), dead)
 
     def mark_step_boundary(
         self, request: pb.MarkStepBoundaryRequest
     ) -> pb.MarkStepBoundaryResponse:
         self._require_outside(request.scope_id, "mark_step_boundary()")
         self.heap.scopes.mark_step_boundary()
-        return pb.MarkStepBoundaryResponse(effects=self._effects())
+        return self._with_effects(pb.MarkStepBoundaryResponse())
 
     def enter_scope(self, request: pb.EnterScopeRequest) -> pb.EnterScopeResponse:
         name = limits.check_name(request.name, "a scope's name")
@@ -185,8 +198,8 @@ class Operations:
             self.heap.scopes.keep(request.scope_id, block.id)
         dead = self.heap.scopes.exit(request.scope_id, request.failed, request.site, True)
         del self._depths[request.scope_id]
-        effects = self._effects(dead)
-        return pb.ExitScopeResponse(effects=effects, step=self.heap.reports.counters()["step"])
+        reply = pb.ExitScopeResponse(step=self.heap.reports.counters()["step"])
+        return self._with_effects(reply, dead)
 
     def begin_capture(self, _: pb.BeginCaptureRequest) -> pb.BeginCaptureResponse:
         check_count(len(self._captures) + 1, limits.CAPTURES, "unreleased captures")
@@ -207,11 +220,11 @@ class Operations:
 
     def reserve(self, request: pb.ReserveRequest) -> pb.ReserveResponse:
         self.engine.reserve(parse_size(request.size), collect_garbage=False)
-        return pb.ReserveResponse(effects=self._effects())
+        return self._with_effects(pb.ReserveResponse())
 
     def trim(self, request: pb.TrimRequest) -> pb.TrimResponse:
         trimmed = self.engine.trim(request.enough, spare_reserved=request.spare_reserved)
-        return pb.TrimResponse(trimmed_bytes=trimmed, effects=self._effects())
+        return self._with_effects(pb.TrimResponse(trimmed_bytes=trimmed))
 
     def get_ipc_handle(self, request: pb.GetIpcHandleRequest) -> pb.GetIpcHandleResponse:
         block = self._live(request.block_id)
@@ -229,19 +242,23 @@ class Operations:
 
     def check(self, request: pb.CheckRequest) -> pb.CheckResponse:
         self.engine.check(request.site)
-        return pb.CheckResponse(effects=self._effects())
+        return self._with_effects(pb.CheckResponse())
 
     def inspect(self, request: pb.InspectRequest) -> pb.InspectResponse:
+        reply, page = pb.InspectResponse(), request.page
+        if request.more_effects:
+            self._pending.next_page(reply.effects)
+            return reply
         if request.reset_peaks:
             self.heap.reports.reset_peaks()
-        blocks = self.heap.reports.live_blocks() if request.live_blocks else []
+        reply.leaks.extend(pb.Leak(**leak._asdict()) for leak in self.heap.checks.leaks())
+        self._with_effects(reply)
         if request.HasField("address"):
-            blocks = self.heap.reports.blocks_at(request.address)
-        return pb.InspectResponse(
-            blocks=map(messages.block, blocks[: limits.BATCH]),
-            leaks=[pb.Leak(**leak._asdict()) for leak in self.heap.checks.leaks()],
-            effects=self._effects(),
-        )
+            found = self.heap.reports.blocks_at(request.address)
+            list_blocks(reply, enumerate(found[page:], page + 1))
+        elif request.live_blocks:
+            list_blocks(reply, ((block.id, block) for block in self.engine.live_blocks(page)))
+        return reply
 
     def fill(self, request: pb.FillRequest) -> pb.FillResponse:
         check_count(len(request.pattern), limits.PATTERN_BYTES, "bytes of pattern")

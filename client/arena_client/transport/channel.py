@@ -93,7 +93,7 @@ class Channel:
         self,
         method: str,
         request: object,
-        timeout: float,
+        timeout: float | None,
         consume: Callable[[Any], Any] | None = None,
     ) -> Any:
         """Make a call. ``consume`` reads a streamed reply."""
@@ -160,12 +160,17 @@ class Channel:
             fds.frombytes(data)
         return packet, list(fds)
 
-    def close(self) -> None:
+    def end_calls(self) -> None:
+        """Fail the calls in progress, and all later ones. The link stays open."""
         with gate:
             with self._stubs_lock:
                 self._closed = True
             for channel, _ in list(self._stubs.values()):
                 channel.close()
+
+    def close(self) -> None:
+        with gate:
+            self.end_calls()
             with contextlib.suppress(OSError):
                 self._link.shutdown(socket.SHUT_RDWR)
             with self._link_lock:

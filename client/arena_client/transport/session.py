@@ -119,7 +119,6 @@ class Session:
         *,
         nbytes: int = 0,
         waits: bool = False,
-        consume: Callable[[Any], Any] | None = None,
         channel: Channel | None = None,
     ) -> Reply:
         """Call the broker about this arena.
@@ -129,15 +128,26 @@ class Session:
             reply: The type of the reply, which says which call this is.
             nbytes: How much memory the call may touch.
             waits: Whether it may wait for other clients' memory.
-            consume: Reads a streamed reply.
             channel: Sends the call to this run of the broker only, and never to a restarted one.
         """
         deadline = time.monotonic() + self.timeout
         channel = channel or self._await_broker(deadline)
-        deadline += self._allowance(nbytes, waits)
+        return self._send(channel, request, reply, deadline + self.allowance(nbytes, waits))
+
+    def call_within(
+        self,
+        seconds: float | None,
+        request: object,
+        reply: type[Reply],
+        consume: Callable[[Any], Any] | None = None,
+    ) -> Reply:
+        """Call with a deadline of the caller's own, or none. ``consume`` reads a streamed reply."""
+        channel = self._await_broker(time.monotonic() + (seconds or self.timeout))
+        deadline = seconds and time.monotonic() + seconds
         return self._send(channel, request, reply, deadline, consume)
 
-    def _allowance(self, nbytes: int, waits: bool) -> float:
+    def allowance(self, nbytes: int, waits: bool) -> float:
+        """Return the seconds that a call may take beyond the timeout."""
         return nbytes / _SLOWEST_BYTES_PER_SECOND + 3 * self.terms.trim_wait_seconds * waits
 
     def _send(
@@ -145,13 +155,13 @@ class Session:
         channel: Channel,
         request: object,
         reply: type[Reply],
-        deadline: float,
+        deadline: float | None,
         consume: Callable[[Any], Any] | None = None,
     ) -> Reply:
         if hasattr(request, "token"):
             request.token = self.token
         self.rpcs += 1
-        timeout = min(max(deadline - time.monotonic(), _POLL_SECONDS), 1e6)
+        timeout = deadline and min(max(deadline - time.monotonic(), _POLL_SECONDS), 1e6)
         return cast(Reply, channel.call(method_for(reply), request, timeout, consume))
 
     def _await_broker(self, deadline: float) -> Channel:
@@ -178,7 +188,7 @@ class Session:
 
         It retries while the broker restarts. If the block raises, the segment is returned.
         """
-        allowance = self._allowance(nbytes, waits=reply is not pb.AttachResponse)
+        allowance = self.allowance(nbytes, waits=reply is not pb.AttachResponse)
         deadline, renewed = time.monotonic() + self.timeout, False
         with contextlib.ExitStack() as stack:
             while True:

@@ -33,12 +33,14 @@ BlockId Reports::framework_block(u64 start) {
   return heap_.blocks[entry->second].fate == Fate::kLive ? heap_.describe(entry->second).id : 0;
 }
 
-std::vector<BlockInfo> Reports::live_blocks() {
+std::vector<BlockInfo> Reports::live_blocks(BlockId after, size_t most) {
   const HeapLock lock(heap_);
   std::vector<BlockInfo> found;
-  heap_.blocks.for_each([&](Slot slot) {
-    if (heap_.blocks[slot].fate == Fate::kLive) found.push_back(heap_.describe(slot));
-  });
+  const size_t first = size_t{static_cast<Slot>(after)} + 1;
+  for (size_t slot = first; slot < heap_.blocks.size() && found.size() < most; ++slot) {
+    const Block& block = heap_.blocks[slot];
+    if (block.references && block.fate == Fate::kLive) found.push_back(heap_.describe(slot));
+  }
   return found;
 }
 

@@ -11,7 +11,8 @@ class Reports {
 
   std::vector<BlockInfo> blocks_at(u64 address);
   BlockId framework_block(u64 start);  // the live one that begins there, or 0; takes no search
-  std::vector<BlockInfo> live_blocks();
+  // Up to `most` live blocks, in the table's order, from the one that follows `after`.
+  std::vector<BlockInfo> live_blocks(BlockId after = 0, size_t most = SIZE_MAX);
   std::vector<BlockInfo> stale_blocks();  // dead, yet still held by a raw view or a framework
   Counters counters();
   void reset_peaks();

@@ -68,7 +68,7 @@ class RemoteAccess(Access):
         first, sending = pb.WriteRequest(token=self._session.token, target=_message(extent)), True
         try:
             with self._heap.calling(first.deferred):
-                self._session.call(messages(first), pb.WriteResponse, nbytes=extent.nbytes)
+                self._heap.caller.call(messages(first), pb.WriteResponse, nbytes=extent.nbytes)
         finally:
             with reading:
                 sending = False
@@ -106,7 +106,7 @@ class RemoteEngine:
         self.device = device
         self.policy = policy
         self.stream = device.new_stream()
-        self.heap = RemoteHeap(session, device, wake)
+        self.heap = RemoteHeap(session, device, wake, poisoned=bool(policy.word))
         self.access = RemoteAccess(self.heap, device, session)
         self.access.streams.note(self.stream)
         self._session = session

@@ -15,6 +15,7 @@ from typing import Any, cast
 from arena_client.runtime.block_records import BlockRecords, Entry
 from arena_client.runtime.rpc.mirror import Mirror
 from arena_client.runtime.rpc.outbox import Outbox, Release
+from arena_client.runtime.rpc.watchdog import Watchdog
 from arena_client.transport.channel import Reply
 from arena_client.transport.errors import NoAnswerError
 from arena_client.transport.session import Session
@@ -26,13 +27,19 @@ from arena_core.sizes import ALIGNMENT, round_up
 from arena_proto import arena_pb2 as pb
 
 _CHANGES_LAYOUT = (pb.AllocResponse, pb.ReserveResponse, pb.TrimResponse)
+_POISON_SECONDS, _POISON_BYTES_PER_SECOND = 0.5, 1e9  # how long a free waits for its poison
 _UNDECLARED = "in rpc mode, a capture must be declared with arena.capture()"
 
 
 class RemoteHeap(BlockRecords):
-    def __init__(self, session: Session, device: Device, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, session: Session, device: Device, wake: Callable[[], None], *, poisoned: bool
+    ) -> None:
         super().__init__(session, device, wake)
         self._session = session
+        self._poisoned = poisoned
+        self._answering = True  # false after a free that got no answer, until a call gets one
+        self.caller = Watchdog(session)
         self.mirror = Mirror(session, device)
         self.corruptions: list[Corruption] = []
         self.step = 0
@@ -62,9 +69,10 @@ class RemoteHeap(BlockRecords):
                 for _ in range(self.outbox.surplus_batches):
                     surplus = pb.GetStatsRequest()
                     self.outbox.take(surplus.deferred, self._done)
-                    self._session.call(surplus, pb.GetStatsResponse)
+                    self.caller.call(surplus, pb.GetStatsResponse)
                 self.outbox.take(deferred, self._done)
                 yield
+                self._answering = True
             except (NoAnswerError, KeyboardInterrupt) as error:
                 # The call may have reclaimed blocks, and this side cannot tell which.
                 cause = error if isinstance(error, NoAnswerError) else "a call was interrupted"
@@ -86,8 +94,12 @@ class RemoteHeap(BlockRecords):
 
     def _call(self, request: Any, kind: type[Reply], **options: Any) -> Reply:
         with self.calling(request.deferred):
-            reply: Any = self._session.call(request, kind, **options)
+            reply: Any = self.caller.call(request, kind, **options)
             if hasattr(reply, "effects") and reply.HasField("effects"):
+                while reply.effects.more:
+                    rest = pb.InspectRequest(more_effects=True)
+                    reply.effects.more = False
+                    reply.effects.MergeFrom(self.caller.call(rest, pb.InspectResponse).effects)
                 self.corruptions += map(self._corruption, reply.effects.corruptions)
                 try:
                     self.mirror.apply(reply.effects.layout)
@@ -147,8 +159,7 @@ class RemoteHeap(BlockRecords):
     def reclaim(self, request: Any, kind: type[Any], fate: str, **more: str | int) -> list[int]:
         self.drain()
         with self.call_lock:
-            poisoned = self._session.terms.poison != pb.POISON_OFF
-            nbytes = sum(each.size for each in self.mirror.space.all()) if poisoned else 0
+            nbytes = sum(each.size for each in self.mirror.space.all()) if self._poisoned else 0
             reply = self.call(request, kind, nbytes=nbytes)
             for block in reply.effects.dead:
                 if self._cannot_wait and (entry := self.entries.get(block)):
@@ -181,31 +192,41 @@ class RemoteHeap(BlockRecords):
         if not self.usable:
             return
         entry = self.entries[block]
-        streams = self._release(entry, site, dropped=False)
-        # free() must not wait or raise, so the release is sent now only if that needs no wait.
-        if self.call_lock.acquire(blocking=False):
+        release = self._release(entry, site, dropped=False)
+        # The release goes with the next call. Only poison, which a raw view can see, cannot wait.
+        if self._poisoned and self._answering and self.call_lock.acquire(blocking=False):
             try:
-                if not self._calling and self._done(streams):
-                    self.call(pb.FreeRequest(), pb.FreeResponse, nbytes=entry.info.size)
-            except ArenaError:
-                pass
+                if not self._calling and self._done(release.streams):
+                    self._send_early(release, entry)
             finally:
                 self.call_lock.release()
+
+    def _send_early(self, release: Release, entry: Entry) -> None:
+        """Send one release. It is safe to repeat, so with no prompt answer it stays queued."""
+        request = pb.GetStatsRequest()
+        seconds = _POISON_SECONDS + entry.info.size / _POISON_BYTES_PER_SECOND
+        try:
+            self._calling = True
+            with self.outbox.sending(release, request.deferred):
+                self._session.call_within(seconds, request, pb.GetStatsResponse)
+        except ArenaError:
+            self._answering = False
+        finally:
+            self._calling = False
 
     def drop(self, block: int, site: int) -> None:
         if self.alive(block):
             self._release(self.entries[block], site, dropped=True)
         self.disown(block)
 
-    def _release(self, entry: Entry, site: int, *, dropped: bool) -> tuple[int, ...]:
-        """Queue a release, and return the streams that it waits for."""
+    def _release(self, entry: Entry, site: int, *, dropped: bool) -> Release:
         block, outbox = entry.info.id, self.outbox
         if self.alive(block) and not entry.pins:
             outbox.waiting[block] = entry
             self.end(block, "dropped" if dropped else "freed", site, self.step)
         streams = tuple(entry.streams) if self.alive(block) or block in outbox.waiting else ()
-        outbox.releases.append(Release(block, dropped, site, streams))
-        return streams
+        outbox.releases.append(release := Release(block, dropped, site, streams))
+        return release
 
     def add_view(self, block: int, site: int) -> bool:
         if not self.usable:
@@ -337,9 +358,15 @@ class RemoteReports(_Part):
         return self._blocks(pb.InspectRequest(live_blocks=True))
 
     def _blocks(self, request: pb.InspectRequest) -> list[BlockInfo]:
-        with self._heap.call_lock:
-            found = self._heap.call(request, pb.InspectResponse).blocks
-            return [self._heap.with_views(self._heap.mirror.block(each)) for each in found]
+        heap, found = self._heap, list[BlockInfo]()
+        with heap.call_lock:
+            while True:
+                reply = heap.call(request, pb.InspectResponse)
+                found += (heap.with_views(heap.mirror.block(each)) for each in reply.blocks)
+                if not reply.next_page:
+                    return found
+                request.page = reply.next_page
+                request.ClearField("deferred")
 
     def stale_blocks(self) -> list[BlockInfo]:
         entries = self._heap.entries.copy().values()

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from arena_client.runtime.block_records import Entry
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits
+
+_BATCH = limits.BATCH // 2  # so that all the lists and a write's chunk fit in one message
 
 
 class Release(NamedTuple):
@@ -32,28 +35,44 @@ class Outbox:
 
     @property
     def surplus_batches(self) -> int:
-        return max(len(self.releases), len(self.keeps), len(self.views_changed)) // limits.BATCH
+        return max(len(self.releases), len(self.keeps), len(self.views_changed)) // _BATCH
 
     def take(self, into: pb.Deferred, done: Callable[[tuple[int, ...]], bool]) -> None:
         """Move up to one batch into a request. A release waits until its streams are ``done``."""
-        for _ in range(min(len(self.views_changed), limits.BATCH)):
+        for _ in range(min(len(self.views_changed), _BATCH)):
             block = self.views_changed.pop()
             entry = self._entries.get(block)
             viewed = bool(entry and entry.views)
-            if viewed and block not in self._reported_viewed:
+            if viewed:
                 self._reported_viewed.add(block)
                 into.viewed.append(block)
-            elif not viewed and block in self._reported_viewed:
+            elif block in self._reported_viewed:
                 self._reported_viewed.remove(block)
                 into.unviewed.append(block)
-        for _ in range(min(len(self.keeps), limits.BATCH)):
+        for _ in range(min(len(self.keeps), _BATCH)):
             scope, block = self.keeps.popleft()
             into.keeps.add(scope_id=scope, block_id=block)
         known_done = functools.cache(done) if self.releases else done
-        for _ in range(min(len(self.releases), limits.BATCH)):
+        for _ in range(min(len(self.releases), _BATCH)):
             block, dropped, site, streams = release = self.releases.popleft()
             if known_done(streams):
                 self.waiting.pop(block, None)
                 into.releases.add(block_id=block, dropped=dropped, site=site)
             else:
                 self.releases.append(release)
+
+    @contextlib.contextmanager
+    def sending(self, release: Release, into: pb.Deferred) -> Iterator[None]:
+        """Copy one release into a request. It leaves the queue unless the block raises."""
+        block, dropped, site, _ = release
+        if self._entries[block].views:
+            self._reported_viewed.add(block)
+            into.viewed.append(block)
+        into.releases.add(block_id=block, dropped=dropped, site=site)
+        yield
+        self.waiting.pop(block, None)
+        # Any queued after it stay in order, and one that another call has taken is not here.
+        later: list[Release] = []
+        while self.releases and (newest := self.releases.pop()) is not release:
+            later.append(newest)
+        self.releases += reversed(later)
