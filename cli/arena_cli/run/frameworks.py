@@ -148,6 +148,8 @@ class Frameworks:
         for runtime in runtimes:
             runtime.heap.scopes.advance_step()
         for runtime in runtimes:
-            runtime.after_reclaim()
+            # The finding is already shown and saved. Stopping here would hide the job's other bugs.
+            with contextlib.suppress(ac.CorruptionError):
+                runtime.after_reclaim()
         for feature in self._features:
             feature.step_ended()
