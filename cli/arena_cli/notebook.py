@@ -37,7 +37,7 @@ def load_ipython_extension(shell: Any) -> None:
 def _hook_this_process() -> None:
     options = parse(["--debug", "--no-children", "-m", "notebook"], os.environ)
     os.environ["ARENA_BROKER_DEBUG"] = "1"  # for the arenas that a cell opens itself
-    Process(options, None, Findings(None, None, Silence()), Silence())
+    Process(options, None, Findings(None, None, Silence()), Silence()).frameworks.hook_on_import()
 
 
 class _Cells:

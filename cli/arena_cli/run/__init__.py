@@ -53,6 +53,7 @@ class _Run:
     def script(self) -> int:
         options = self._options
         process = Process(options, self._workspace, self._findings, self._stderr, self._summarise)
+        process.frameworks.hook_on_import()
         status = program.run(options.program, options.is_module)
         return process.conclude(status)
 

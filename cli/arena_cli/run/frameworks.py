@@ -49,9 +49,14 @@ class Frameworks:
         self._cpu_tensors_unserved = False
 
     def hook_on_import(self) -> None:
-        wrapt.register_post_import_hook(self._hook_numpy, "numpy")
-        wrapt.register_post_import_hook(self._hook_cupy, "cupy")
-        wrapt.register_post_import_hook(self._hook_torch, "torch")
+        for name in _TITLES:
+            wrapt.register_post_import_hook(self.hook, name)
+
+    def hook(self, module: Any) -> None:
+        """Hook a module whose import has finished, if it is a framework."""
+        hooks = {"numpy": self._hook_numpy, "cupy": self._hook_cupy, "torch": self._hook_torch}
+        if hook := hooks.get(module.__name__):
+            hook(module)
 
     def hook_again_on_host(self) -> None:
         """Give a forked child an arena of its own. If that fails, it uses the usual allocators."""

@@ -40,21 +40,21 @@ _STARTERS = {
 }
 
 
-def join(folder: str) -> Callable[[], object]:
-    """Hook a Python that was started under a run, and return what it must call as it exits."""
+def join(folder: str) -> Process:
+    """Bring a Python that was started under a run into it."""
     workspace = Workspace(Path(folder))
     [options] = workspace.load("options")
     stderr = Stderr(options.stderr)
     try:
         findings = Findings(options.findings, workspace, stderr)
-        return Process(options, workspace, findings, stderr).conclude
+        return Process(options, workspace, findings, stderr)
     except (ac.ArenaError, OSError, ValueError) as error:
         # As an Exception it could pass for a missing framework, and be ignored.
         raise SystemExit(f"arena-broker run: {error}") from error
 
 
 class Process:
-    """Making one hooks this process. Only the run's own process is given ``summarise``."""
+    """Its maker tells ``frameworks`` what to hook. Only the run's own process has ``summarise``."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class Process:
         self._arenas = Arenas(
             options, os.environ, self._features, workspace, found=self._found, opened=self._check_in
         )
-        self._frameworks = Frameworks(
+        self.frameworks = Frameworks(
             self._arenas, self._features, os.environ, host_chosen=options.device == HOST
         )
         self._poison_warning = _PoisonWarning()
@@ -83,7 +83,6 @@ class Process:
         os.register_at_fork(after_in_parent=self._note_fork, after_in_child=self._forked)
         if workspace or options.debug or options.record:
             self._conclude_on_sudden_exit()
-        self._frameworks.hook_on_import()
 
     def _begin(self, *, fresh: bool) -> None:
         self._pid = os.getpid()
@@ -144,7 +143,7 @@ class Process:
         if followed:
             self._conclude_on_sigterm()
             if on_host:
-                self._frameworks.hook_again_on_host()
+                self.frameworks.hook_again_on_host()
 
     # Endings.
 
@@ -188,8 +187,8 @@ class Process:
                 feature.concluded()
             report = Report(self._identity(), self._arenas.conclude(), concluded=True)
             self._findings.save()
-            report.frameworks = self._frameworks.notes()
-            report.unwatched = [*self._frameworks.unwatched(), *self._unwatched_children()]
+            report.frameworks = self.frameworks.notes()
+            report.unwatched = [*self.frameworks.unwatched(), *self._unwatched_children()]
             report.notes = [note for feature in self._features for note in feature.notes()]
             if report.outcomes or report.frameworks:
                 self._save(report)

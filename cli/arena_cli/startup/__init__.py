@@ -12,7 +12,8 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable, MutableMapping
+from collections.abc import MutableMapping
+from typing import Any
 
 RUN_VARIABLE = "ARENA_BROKER_RUN"  # the folder that the run's processes share
 ALONE_VARIABLE = "ARENA_BROKER_RUN_ALONE"  # set if a hooked process must not pass the run on
@@ -52,9 +53,9 @@ def prepare() -> None:
     if os.environ.get(ALONE_VARIABLE):
         stop_following(os.environ)
     joining = _Joining(folder)
-    atexit.register(lambda: joining.conclude())  # the first to be registered is the last to run
+    atexit.register(joining.conclude)  # the first to be registered is the last to run
     for name in _WANTED:
-        wrapt.register_post_import_hook(joining.join, name)
+        wrapt.register_post_import_hook(joining.imported, name)
 
 
 def prepare_early() -> None:
@@ -70,19 +71,31 @@ def _is_arena_broker(command: list[str]) -> bool:
 
 
 class _Joining:
+    """Passes on each import as it finishes. NumPy's finishes in the middle of PyTorch's."""
+
     def __init__(self, folder: str) -> None:
-        self.conclude: Callable[[], object] = lambda: None
         self._folder = folder
         self._tried = False
+        self._process: Any = None
+        self._unhooked: list[object] = []
 
-    def join(self, _module: object) -> None:
-        if self._tried or not os.path.isdir(self._folder):  # the run may have ended
-            return
-        self._tried = True
+    def imported(self, module: object) -> None:
+        self._unhooked.append(module)
+        if not self._tried and os.path.isdir(self._folder):  # the run may have ended
+            self._tried = True
+            self._join()
+        while self._process and self._unhooked:
+            self._process.frameworks.hook(self._unhooked.pop(0))
+
+    def _join(self) -> None:
         try:
             process = importlib.import_module("arena_cli.run.process")
         except Exception as error:  # for example, a dependency of the wrong version
             with open(os.path.join(self._folder, UNHOOKED_FILE), "a", errors="replace") as file:
                 print(f"{sys.executable} ran unhooked: {error}", file=file)
         else:
-            self.conclude = process.join(self._folder)
+            self._process = process.join(self._folder)
+
+    def conclude(self) -> None:
+        if self._process:
+            self._process.conclude()

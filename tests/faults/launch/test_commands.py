@@ -58,6 +58,12 @@ def test_every_python_under_a_shell_script_is_in_one_run(project):
     assert sorted("overrun" in text for text in traces.values()) == [0, 1, 1, 1, 1]
 
 
+def test_pytorch_is_hooked_only_when_its_import_has_finished(project):
+    code = "import torch; print(torch.empty(4).isnan().all().item(), torch.zeros(1).numpy())"
+    done = project.run(project.joined, "--poison", "python", "-W", "error", "-c", code)
+    assert output(done) == "True [0.]\n" and "no final figures" not in done.stderr
+
+
 def test_children_are_left_alone_unless_asked_for_and_the_summary_says_so(project):
     project.write("workers.py", WORKERS)
     plain = project.run(project.joined, "workers.py")
