@@ -162,6 +162,14 @@ void Ranges::restore_poison(const std::vector<Span>& segments) {
   const HeapLock lock(heap_);
   if (!heap_.usable() || !heap_.poison) return;
   for (const Span segment : segments) heap_.device->fill(segment, heap_.own_stream);
+  if (!heap_.sanitizer) return;
+  for (const Span segment : segments) heap_.device->finish_fills(segment);
+  heap_.blocks.for_each([&](Slot slot) {
+    const Block& block = heap_.blocks[slot];
+    if (!block.node || !(block.flags & kGuarded)) return;
+    heap_.sanitizer->write_guards(heap_.blocks.info(slot), heap_.pool.span(block.node),
+                                  heap_.own_stream);
+  });
 }
 
 void Ranges::resume() {

@@ -182,6 +182,7 @@ void Recycler::recycle(Slot slot) {
   } else if (poisons && !sanitizer_) {
     pool_.poison(whole, block.lane);
   }
+  block.flags &= ~kGuarded;
 
   // The framework will free this address later, and must not find another block there.
   if (block.flags & kByAddress) {
