@@ -96,7 +96,8 @@ class MemoryChecks(Feature):
     def _watch_output(self, stream: TextIO) -> None:
         def write(text: str) -> int:
             written = original(text)
-            if SYMPTOM.search(text) and self._searching.acquire(blocking=False):
+            suspicious = isinstance(text, str) and SYMPTOM.search(text)
+            if suspicious and self._searching.acquire(blocking=False):
                 try:
                     with contextlib.suppress(Exception):
                         self._symptoms.printed(text, sys._getframe(1))  # noqa: SLF001
