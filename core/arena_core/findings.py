@@ -80,7 +80,7 @@ class Finding:
     Attributes:
         kind: use-after-free, uninitialised-read, stale-write, overrun or leak.
         summary: One sentence on what happened.
-        nbytes: The block's size, or all that a leaking site holds.
+        nbytes: The block's size, or how much a leaking site has grown.
         offset: Of the first changed byte, from the block's start.
         allocated: Where the block was allocated.
         viewed: Where its latest raw view was made.
@@ -125,7 +125,8 @@ class Finding:
     @property
     def label_of_use(self) -> str:
         """What a report calls the place ``used``."""
-        return {"use-after-free": "used", "uninitialised-read": "read"}.get(self.kind, "noticed")
+        labels = {"use-after-free": "used", "uninitialised-read": "read", "leak": "kept"}
+        return labels.get(self.kind, "noticed")
 
     def as_dict(self) -> dict[str, object]:
         """Return the fields in a form that JSON can hold, and the library's line of each place."""

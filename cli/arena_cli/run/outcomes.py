@@ -12,17 +12,12 @@ from typing import TYPE_CHECKING
 
 import arena_client as ac
 from arena_cli.run.identity import Identity
-from arena_client.frameworks.torch import cpu
 from arena_client.runtime.base import Runtime
 from arena_client.runtime.findings_log import FindingsLog
 from arena_client.runtime.resources import Resources
-from arena_core.sizes import MIB
 
 if TYPE_CHECKING:
     from arena_client.tracing.recorder import Recorder
-
-# Correct programs keep each step's loss or predictions as CPU tensors, or fill a replay buffer.
-_LEAST_LEAK_PER_STEP = MIB
 
 
 @dataclass
@@ -104,15 +99,15 @@ class Watch:
                 self.recorder.close()
 
     def _take_stock(self, resources: Resources, log: FindingsLog) -> None:
-        runtime, findings, slow = self._runtime(), log.found, list[ac.Finding]()
+        runtime, findings = self._runtime(), log.found
         with self._noting_errors():
             resources.session.life.raise_failure()
             counters = self.outcome.counters = dict(resources.engine.heap.reports.counters())
             if runtime:
                 peak = max(counters["peak_live_bytes"], runtime.peak_before_reset)
                 counters["peak_live_bytes"] = peak
-                findings, slow = _sort_findings(runtime)
-        self.outcome.mentions = [*log.mentions, *slow]
+                findings = runtime.findings()
+        self.outcome.mentions = log.mentions
         for finding in findings:
             self._pass_on(finding)
 
@@ -124,16 +119,3 @@ class Watch:
             # The program has had its own chance to learn that its arena was lost.
             if self.outcome.broker or not isinstance(error, ac.ArenaError):
                 self.outcome.errors.append(str(error))
-
-
-def _sort_findings(runtime: Runtime) -> tuple[list[ac.Finding], list[ac.Finding]]:
-    """Keep slow growth of CPU tensors out of the findings, so that it does not fail the run."""
-    places, findings, mentions = cpu.allocating_places(runtime), [], []
-    for finding in runtime.findings():
-        rate = finding.bytes_per_step
-        if rate is not None and rate < _LEAST_LEAK_PER_STEP and finding.allocated in places:
-            summary = f"CPU tensors accumulate, too slowly to count as a leak: {finding.summary}"
-            mentions.append(replace(finding, summary=summary))
-        else:
-            findings.append(finding)
-    return findings, mentions

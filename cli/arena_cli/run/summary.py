@@ -87,7 +87,7 @@ def _feature_notes(reports: Sequence[Report]) -> Iterator[str]:
 
 def _mentions(outcomes: Sequence[Outcome]) -> Iterator[str]:
     distinct = {each.signature: each for outcome in outcomes for each in outcome.mentions}
-    for each in list(distinct.values())[:MOST_SHOWN]:
+    for each in sorted(distinct.values(), key=lambda each: -each.nbytes)[:MOST_SHOWN]:
         yield "\n".join([each.summary, *format_place("allocated", each.allocated)])
 
 
@@ -104,7 +104,6 @@ def _traces(reports: Sequence[Report]) -> Iterator[str]:
 
 def _limits(reports: Sequence[Report]) -> Iterator[str]:
     """Yield what the run did not look at."""
-    outcomes = [outcome for report in reports for outcome in report.outcomes]
     frameworks = [pair for report in reports for pair in report.frameworks.items()]
     if not reports:
         yield "no Python process under the command imported NumPy, CuPy or PyTorch and was hooked"
@@ -115,9 +114,6 @@ def _limits(reports: Sequence[Report]) -> Iterator[str]:
             yield f"{name} {note}"
     if unwatched := dict.fromkeys(each for report in reports for each in report.unwatched):
         yield f"not watched: {', '.join(unwatched)}"
-    checked = [outcome for outcome in outcomes if outcome.debug and outcome.counters]
-    if checked and not any(outcome.counters.get("step") for outcome in outcomes):
-        yield "leaks were not looked for, since the program made no steps"
     if cut_short := [report for report in reports if not report.concluded]:
         how_many = _count(len(cut_short), "process")
         yield f"no final figures or checks from {how_many}, killed or still running"
@@ -134,7 +130,7 @@ def _verdict(findings: Sequence[Entry]) -> Iterator[str]:
         if not entry.process.obvious:
             parts.append(f"in {entry.process}")
         if finding.kind == "leak":
-            parts.append(f"holding {format_size(finding.nbytes)}")
+            parts += [f"holding {format_size(finding.nbytes)}"] if finding.nbytes else []
         elif finding.count > 1:
             parts.append(f"seen {finding.count:,} times")
         yield f"{number}. {', '.join(parts)}"

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from arena_client.runtime import shapes
 from arena_client.runtime.bad_reads import note_bad_reads
 from arena_client.runtime.findings_log import FindingsLog
+from arena_client.runtime.leaks.watch import LeakWatch
 from arena_client.runtime.listener import Listener
 from arena_client.runtime.owner import Owner
 from arena_client.runtime.protocols import AnyHeap
@@ -49,7 +50,9 @@ class Runtime(Owner):
         self.stream = engine.stream
         self.observers: list[Callable[[], None]] = []
         self.peak_before_reset = 0  # of live bytes
-        self._last_leaks: list[Finding] = []
+        counts = engine.heap.growth if isinstance(engine.heap, _native.Heap) else None
+        on_host = engine.access.device.host_addressable
+        self.leaks = LeakWatch(counts, engine.leaks, log, on_host=on_host)
         super().__init__(
             engine.heap,
             engine.access,
@@ -130,10 +133,11 @@ class Runtime(Owner):
     # Findings.
 
     def findings(self) -> list[Finding]:
+        leaks = []
         if self.debug and self.heap.usable:
-            self._last_leaks = [self.log.leak(each) for each in self.engine.leaks()]
+            leaks = self.leaks.pending()
             self.collect_findings()
-        return [*self.log.found, *self._last_leaks]
+        return [*self.log.found, *leaks]
 
     def collect_findings(self) -> None:
         """Move the heap's findings to the log without raising them, and run the observers."""
@@ -141,6 +145,7 @@ class Runtime(Owner):
             self.log.add(self.engine.corruptions())
             if isinstance(self.heap, _native.Heap):
                 note_bad_reads(self.heap, self.log)
+            self.leaks.attend()
         for observer in self.observers:
             observer()
 
@@ -166,11 +171,11 @@ class Runtime(Owner):
 
     def final_check(self) -> None:
         """Verify all memory and look for leaks, before the heap is closed."""
-        if self.debug:
+        if self.debug and self.heap.usable:
+            self.leaks.conclude()
             with contextlib.suppress(ArenaError):  # a capture or a failed stream prevents it
                 self.engine.check(self.site())
-            self.findings()
-            self.log.show(self._last_leaks)
+            self.collect_findings()
 
     def check_unclosed(self) -> None:
         """Make the final check of an arena that the program never closes, and log the result."""

@@ -13,8 +13,7 @@ from arena_client.runtime.suppressions import Suppressions
 from arena_core.engine import holder_by_lifetime
 from arena_core.errors import CorruptionError
 from arena_core.findings import Finding, Frame, LibraryCall, Place
-from arena_core.records import BlockInfo, Corruption, Leak
-from arena_core.sizes import format_size
+from arena_core.records import BlockInfo, Corruption
 
 _log = logging.getLogger("arena")
 
@@ -123,14 +122,6 @@ class FindingsLog:
         if block.fate not in ("live", "dropped"):
             summary += f"; it was reclaimed by {block.cause}"
         return self._about("overrun", summary, block, found.site, offset)
-
-    def leak(self, found: Leak) -> Finding:
-        summary = (
-            f"one call site holds {format_size(found.nbytes)}, and has grown by "
-            f"{format_size(found.bytes_per_step)} a step for {found.steps} steps"
-        )
-        place, rate = self.place(found.site), found.bytes_per_step
-        return Finding("leak", summary, found.nbytes, allocated=place, bytes_per_step=rate)
 
     def note(self, finding: Finding) -> bool:
         """Record a finding unless it is suppressed, and return whether it is new.

@@ -61,6 +61,7 @@ struct Detail {
   std::shared_ptr<const ScopeLabel> scope;  // the scope that reclaimed it
   SiteId born_site = 0, died_site = 0, view_site = 0;
   u32 born_step = 0;
+  u64 born_clock = 0;  // in debug mode, the number of allocations up to this one
   u32 views = 0;
   NodeId remnant = kNone;
 };

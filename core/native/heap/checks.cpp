@@ -37,7 +37,7 @@ std::vector<Corruption> Checks::harvest(u64 through) {
 
 std::vector<Leak> Checks::leaks() {
   const HeapLock lock(heap_);
-  return heap_.trends.leaks(heap_.counters->step);
+  return heap_.sites.leaks();
 }
 
 void Checks::scan_live_blocks() {

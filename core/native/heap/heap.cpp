@@ -75,7 +75,8 @@ void Heap::note_birth(Slot slot, const Request& request) {
   heap_.trace(TraceEvent::kAlloc, heap_.blocks.id(slot),
               {block.address, block.address + block.size}, site);
   if (!heap_.sanitizer || !block.node) return;
-  heap_.trends.count(site, static_cast<std::int64_t>(align_up(block.size)));
+  heap_.sites.born(site, block.size);
+  detail.born_clock = heap_.sites.clock();
   if (heap_.pool.held(block.lane) || heap_.pool.frozen(block.stream)) {
     heap_.sanitizer->admit_unguarded(heap_.blocks.info(slot), heap_.pool.span(block.node));
   } else {
@@ -86,7 +87,7 @@ void Heap::note_birth(Slot slot, const Request& request) {
 }
 
 bool Heap::needs_attention() const {
-  return heap_.events.size() >= kMaxBacklog ||
+  return heap_.events.size() >= kMaxBacklog || heap_.sites.has_news() ||
          (heap_.sanitizer &&
           (heap_.sanitizer->has_findings() || heap_.sanitizer->backlog() >= kMaxBacklog));
 }

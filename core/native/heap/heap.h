@@ -8,6 +8,7 @@
 
 #include "heap/captures.h"
 #include "heap/checks.h"
+#include "heap/growth.h"
 #include "heap/ranges.h"
 #include "heap/reports.h"
 #include "heap/scopes.h"
@@ -42,6 +43,7 @@ class Heap {
   Ranges ranges{heap_};
   Captures captures{heap_};
   Checks checks{heap_};
+  Growth growth{heap_};
   Reports reports{heap_};
 
   // Each allocation is matched by one drop, or by one drop_address. Where a drop returns true,

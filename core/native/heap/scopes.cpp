@@ -120,7 +120,7 @@ void Scopes::finish_step() {
   heap_.recycler.collect(false);
   ++counters.step;
   heap_.refresh_counters();
-  if (heap_.sanitizer) heap_.trends.end_step(counters.step);
+  if (heap_.sanitizer) heap_.sites.end_step(counters.step);
   heap_.trace(TraceEvent::kStep, 0, {0, 0}, 0);
 }
 

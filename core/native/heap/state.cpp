@@ -97,7 +97,7 @@ void HeapState::end(Slot slot, Fate fate, SiteId site) {
   if (sanitizer || recording) {
     Detail& detail = blocks.edit_detail(slot);
     detail.died_site = site;
-    if (sanitizer) trends.count(detail.born_site, -static_cast<std::int64_t>(bytes));
+    if (sanitizer) sites.died(detail.born_site, {block.address, block.address + block.size});
     trace(TraceEvent::kFree, blocks.id(slot), {block.address, block.address + block.size}, site);
   }
   if (!closed) recycler.retire(slot);

@@ -15,7 +15,7 @@
 #include <vector>
 
 #include "heap/recycler.h"
-#include "heap/trends.h"
+#include "heap/site_counts.h"
 
 namespace arena {
 
@@ -97,7 +97,7 @@ struct HeapState {
   BlockTable blocks;
   Pool pool;
   const std::unique_ptr<Sanitizer> sanitizer;  // null unless in debug mode
-  Trends trends;                               // empty unless in debug mode
+  SiteCounts sites;                            // empty unless in debug mode
   Recycler recycler;
   tsl::robin_map<u64, Slot, AddressHash> by_address;
   u64 holders = 0;

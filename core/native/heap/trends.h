@@ -1,4 +1,4 @@
-// Debug mode's count of each call site's live bytes, and how it changes from step to step.
+// How each call site's live bytes change from the end of one step to the end of the next.
 #pragma once
 
 #include <vector>
@@ -9,24 +9,21 @@ namespace arena {
 
 struct Leak {
   SiteId site;
-  u64 bytes, steps;
+  u64 bytes, steps;  // `bytes` leaves out what the site holds that does not grow
   double bytes_per_step;
 };
 
-class Trends {
+// One site's trend. A rise is a new peak.
+class Trend {
  public:
-  void count(SiteId site, std::int64_t bytes);
-  void end_step(u64 step);
-  std::vector<Leak> leaks(u64 step) const;
+  // Returns true when the trend first has enough rises for a leak, and each time they double.
+  bool end_step(u64 step, u64 bytes);
+  // Adds the site to `found` if it is still growing at `step`.
+  void add_if_growing(SiteId site, u64 step, std::vector<Leak>& found) const;
 
  private:
-  // A site's live bytes at step ends. A rise is a new peak.
-  struct Trend {
-    u64 bytes = 0, sampled = 0, peak = 0, deepest_dip = 0;
-    u64 rises = 0, first_step = 0, first_bytes = 0, last_step = 0;
-  };
-
-  std::vector<Trend> trends_;  // by site
+  u64 peak_ = 0, deepest_dip_ = 0, rises_ = 0, largest_rise_ = 0;
+  u64 first_step_ = 0, first_bytes_ = 0, last_step_ = 0;
 };
 
 }  // namespace arena

@@ -112,7 +112,6 @@ void Hook::locate(Request& request) {
   if (!is_python_thread() || !heap.usable()) return;
   const Gil gil;
   request.site = owner_.site();
-  sites_seen.insert(request.site);
   if (heap.scopes.reclaim_frameworks() && PyEval_GetGlobals()) request.scope = owner_.scope();
 }
 

@@ -6,7 +6,6 @@
 
 #include <functional>
 #include <string>
-#include <unordered_set>
 
 #include "python/objects.h"
 
@@ -99,7 +98,6 @@ class Hook {
 
  public:
   SharedHeap& heap;
-  std::unordered_set<SiteId> sites_seen = {0};  // of its allocations; needs the GIL
 };
 
 }  // namespace arena

@@ -7,7 +7,6 @@
 #include <dlfcn.h>
 #include <link.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/unordered_set.h>
 #include <sys/syscall.h>
 
 #include <chrono>
@@ -252,17 +251,11 @@ void serve_torch_cpu(nb::object arena, nb::object make_room) {
   if (Entry* previous = state.serving.exchange(entry)) previous->release();
 }
 
-std::unordered_set<SiteId> torch_cpu_sites(nb::handle arena) {
-  const Reference held = entry_of(arena);
-  return held ? held->hook->sites_seen : std::unordered_set<SiteId>{};
-}
-
 }  // namespace
 
 void bind_torch_cpu_hook(nb::module_& module) {
   module.def("install_torch_cpu", install_torch_cpu)
-      .def("serve_torch_cpu", serve_torch_cpu, nb::arg().none(), nb::arg().none())
-      .def("torch_cpu_sites", torch_cpu_sites);
+      .def("serve_torch_cpu", serve_torch_cpu, nb::arg().none(), nb::arg().none());
 }
 
 }  // namespace arena

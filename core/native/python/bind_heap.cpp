@@ -261,6 +261,7 @@ void bind_heap(nb::module_& module) {
       .def_ro("ranges", &Heap::ranges)
       .def_ro("captures", &Heap::captures)
       .def_ro("checks", &Heap::checks)
+      .def_ro("growth", &Heap::growth)
       .def_ro("reports", &Heap::reports);
 
 #define ARENA_NAME(name) #name,

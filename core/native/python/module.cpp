@@ -66,6 +66,7 @@ NB_MODULE(_native, module) {
   using namespace arena;
   nb::set_leak_warnings(false);  // an arena that a framework allocates from is never destroyed
   nb::register_exception_translator(translate);
+  bind_growth(module);
   bind_heap(module);
   bind_allocator(module);
   bind_storage(module);

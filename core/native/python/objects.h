@@ -92,6 +92,7 @@ PyTypeObject* add_type(nanobind::module_& module, const char* name, PyType_Spec 
 
 void bind_allocator(nanobind::module_& module);
 void bind_storage(nanobind::module_& module);
+void bind_growth(nanobind::module_& module);
 void bind_heap(nanobind::module_& module);
 void bind_faults(nanobind::module_& module);
 void bind_termination(nanobind::module_& module);

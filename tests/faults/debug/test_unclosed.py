@@ -62,6 +62,6 @@ def test_run_records_the_programs_own_arena_and_counts_its_leak(program, tmp_pat
     done = run("--debug", "--record", tmp_path / "job.csv", *program(text))
     assert done.returncode == 3
     assert done.stderr.count("leak: one call site") == 1, done.stderr
-    assert "leaks were not looked for" not in done.stderr
+    assert " KiB on host, at " in done.stderr.partition("top call sites")[2]
     assert (tmp_path / "job.csv").read_text().count("\nstep,") == 20
     assert "\nstep," not in (tmp_path / "job-host.csv").read_text()

@@ -60,7 +60,7 @@ def compare(model, steps):
             f"peak {format_size(arena_peak(done))}, {ratio:.3f} of the profiler's",
             flush=True,
         )
-        passed &= same and abs(ratio - 1) <= TOLERANCE and "accumulate" not in done.stderr
+        passed &= same and abs(ratio - 1) <= TOLERANCE and "growth, not" not in done.stderr
     return passed
 
 

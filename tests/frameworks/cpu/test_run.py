@@ -65,7 +65,7 @@ def test_a_correct_program_passes_debug_mode_to_its_very_end(run_program, tmp_pa
     done = run_program(program, "--debug", "--record=trace.csv")
     assert output(done) == "True 2.0"
     assert "12 steps" in done.stderr and "0 findings" in done.stderr
-    assert done.stderr.count("CPU tensors accumulate") == 2
+    assert done.stderr.count("too slow to count as a leak") == 2
     assert f",{64 * 100 * 4}," in (tmp_path / "trace.csv").read_text()
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from arena_cli.run.feature import Feature
+from arena_cli.run.features.call_sites import CallSites
 from arena_cli.run.features.memory_checks import MemoryChecks
 from arena_cli.run.features.steering import Steering
 
-FEATURES: tuple[type[Feature], ...] = (Steering, MemoryChecks)
+FEATURES: tuple[type[Feature], ...] = (Steering, MemoryChecks, CallSites)

@@ -8,11 +8,9 @@ import threading
 from collections.abc import Iterator
 
 from arena_client.frameworks.torch import symbols
-from arena_client.runtime.base import Runtime
 from arena_client.runtime.lease import LeaseRuntime
 from arena_core import _native
 from arena_core.errors import ArenaError
-from arena_core.findings import Place
 
 _IMPOSSIBLE_BYTES = 1 << 62
 
@@ -54,11 +52,6 @@ def uninstall(runtime: LeaseRuntime) -> None:
         if places := [n for n, each in enumerate(_installed) if each is runtime]:
             del _installed[places[-1]]
             _serve_last()
-
-
-def allocating_places(runtime: Runtime) -> set[Place]:
-    """Return where CPU tensors were allocated, if the arena records call sites."""
-    return set(map(runtime.log.place, _native.torch_cpu_sites(runtime)))
 
 
 def _serve_last() -> None:

@@ -1,0 +1,1 @@
+"""Tells a leak from a program that collects its data. ``rules`` has the evidence that counts."""
