@@ -42,7 +42,9 @@ class Check:
 
 
 _ARITHMETIC = "frameworks/cuda/test_arithmetic.py"
-_THE_REST = "not (test_arithmetic.py or test_hooks.py or test_programs.py)"
+_THE_REST = (
+    "not (test_arithmetic.py or test_hooks.py or test_programs.py or test_operator_checks.py)"
+)
 
 # Outside tests/contract and tests/frameworks/cuda, a check runs only tests that are marked `gpu`.
 CHECKS = [
@@ -54,6 +56,7 @@ CHECKS = [
     Check("programs", "frameworks/cuda/test_programs.py", "_cases and not stock", 900),
     Check("refresh", "contract/test_refresh.py frameworks/cuda/test_refresh.py"),
     Check("pause", "contract/test_pause.py"),
+    Check("operator-checks", "frameworks/cuda/test_operator_checks.py"),
     Check("contract", "contract", seconds=900),
     Check("hooks", "frameworks/cuda/test_hooks.py frameworks/numpy/test_interchange.py"),
     Check("demo", "unit/cli/test_demo.py"),

@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from arena_client.frameworks import cupy, numpy
-from arena_client.frameworks.torch import cpu, cuda
+from arena_client.frameworks.torch import checks, cpu, cuda
 from arena_client.runtime.base import Runtime
 from arena_client.runtime.lease import LeaseRuntime
 from arena_core.errors import ArenaError
@@ -31,7 +31,9 @@ def use(runtime: Runtime, framework: str) -> contextlib.AbstractContextManager[N
         raise ArenaError(f"the {framework} hook needs an arena in lease mode, and this one is rpc")
     hooks = _HOST_HOOKS if runtime.device.host_addressable else _GPU_HOOKS
     if framework in hooks:
-        return _Use(framework, hooks[framework](runtime))
+        hook = hooks[framework](runtime)
+        checked = framework == "torch" and runtime.debug
+        return _Use(framework, checks.use(runtime, hook) if checked else hook)
     if framework == "numpy":
         raise ArenaError(
             f"NumPy needs host memory, and this arena is on {runtime.device.name}; open another "

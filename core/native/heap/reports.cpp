@@ -33,6 +33,11 @@ BlockId Reports::framework_block(u64 start) {
   return heap_.blocks[entry->second].fate == Fate::kLive ? heap_.describe(entry->second).id : 0;
 }
 
+bool Reports::dead_at(u64 address) {
+  const HeapLock lock(heap_);
+  return heap_.sanitizer && heap_.sanitizer->last_tenant(address);
+}
+
 std::vector<BlockInfo> Reports::live_blocks(BlockId after, size_t most) {
   const HeapLock lock(heap_);
   std::vector<BlockInfo> found;

@@ -11,6 +11,7 @@ class Reports {
 
   std::vector<BlockInfo> blocks_at(u64 address);
   BlockId framework_block(u64 start);  // the live one that begins there, or 0; takes no search
+  bool dead_at(u64 address);  // in debug mode: a block died there, and none has been placed since
   // Up to `most` live blocks, in the table's order, from the one that follows `after`.
   std::vector<BlockInfo> live_blocks(BlockId after = 0, size_t most = SIZE_MAX);
   std::vector<BlockInfo> stale_blocks();  // dead, yet still held by a raw view or a framework

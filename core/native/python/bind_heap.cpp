@@ -213,6 +213,7 @@ void bind(nb::class_<Reports> reports) {
            })
       .def("blocks_at", [](Reports& self, u64 at) { return describe(self.blocks_at(at)); })
       .def("framework_block", &Reports::framework_block)
+      .def("dead_at", &Reports::dead_at)
       .def("live_blocks", [](Reports& self) { return describe(self.live_blocks()); })
       .def("live_blocks_after",
            [](Reports& self, BlockId after, size_t most) {

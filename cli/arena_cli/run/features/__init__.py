@@ -5,6 +5,7 @@ from __future__ import annotations
 from arena_cli.run.feature import Feature
 from arena_cli.run.features.call_sites import CallSites
 from arena_cli.run.features.memory_checks import MemoryChecks
+from arena_cli.run.features.operators import Operators
 from arena_cli.run.features.steering import Steering
 
-FEATURES: tuple[type[Feature], ...] = (Steering, MemoryChecks, CallSites)
+FEATURES: tuple[type[Feature], ...] = (Steering, MemoryChecks, Operators, CallSites)
