@@ -17,7 +17,7 @@ ENDINGS = {
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_finding_is_printed_and_saved_before_the_end(project, ending):
-    status, has_final_check = ENDINGS[ending]
+    status, finished = ENDINGS[ending]
     project.write(
         "p.py",
         f"""
@@ -33,8 +33,9 @@ def test_a_finding_is_printed_and_saved_before_the_end(project, ending):
     done = project.run(project.joined, "--findings=found.json", "p.py")
     assert done.returncode == status
     assert "overrun: an array of 8 bytes" in done.stderr.partition("the end")[0]
-    assert project.document()["finished"] == has_final_check
-    assert [each["nbytes"] for each in project.findings()] == [8, 16][: 1 + has_final_check]
+    assert project.document()["finished"] == finished
+    sizes = [each["nbytes"] for each in project.findings()]
+    assert sizes == ([8] if status == -signal.SIGKILL else [8, 16])  # `kept` needs a final check
 
 
 def test_an_earlier_runs_findings_are_gone_before_the_program_starts(project):
