@@ -13,7 +13,7 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA \(UMD \)\?Version: *\(
 comma := ,
 
 .PHONY: demo test lint stubs sanitize test-cuda test-models test-operators test-numpy test-install \
-	test-deploy soak bench gpu-check gpu-bench
+	wheels test-deploy soak bench gpu-check gpu-bench
 
 demo: $(VENV)/.demo
 	$(BIN)/arena-broker demo
@@ -49,7 +49,10 @@ test-numpy: $(VENV)/.test
 
 test-install: $(VENV)/.lint
 	scripts/check_resolution.sh $(BIN)/uv
-	scripts/check_install.sh
+	scripts/check_install.sh $(BIN)/python
+
+wheels:
+	scripts/build_wheels.sh dist $(or $(VERSIONS),3.10 3.11 3.12 3.13 3.14)
 
 test-deploy: $(VENV)/.test
 	tests/deploy/run.sh $(BIN)/python

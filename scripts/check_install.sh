@@ -1,17 +1,21 @@
 #!/usr/bin/env bash
 # Installs the last commit as a user would, from a wheel built from the sdist and from a git URL,
-# and runs the demo away from the checkout. The wheel is also tried under conda-forge's Python.
+# and runs the demo away from the checkout. The wheel is also tried under conda-forge's Python,
+# and with no compiler. Usage: check_install.sh PYTHON, where PYTHON has PyTorch.
 set -euo pipefail
+PYTHON=$("$1" -c 'import sys; print(sys.executable)')
+export PYTHON
 root=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-"${PYTHON:-python3}" -m venv venv
+"$PYTHON" -m venv venv
 git clone --quiet "$root" source
-venv/bin/pip install --quiet build
-venv/bin/python -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
+version=$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_python_version())')
+source/scripts/build_wheels.sh dist "$version"
 rm -rf source
+"$root/scripts/check_no_compiler.sh" dist/*.whl "$PYTHON"
 "$root/scripts/check_conda.sh" dist/*.whl
 
 for origin in "$(echo dist/*.whl)[demo]" "git+file://$root"; do
