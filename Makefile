@@ -46,6 +46,7 @@ test-operators: $(VENV)/.test
 
 test-numpy: $(VENV)/.test
 	$(BIN)/python -m tests.frameworks.numpy.numpy_suite
+	$(BIN)/python -m tests.frameworks.numpy.numpy_suite --debug
 
 test-install: $(VENV)/.lint
 	scripts/check_resolution.sh $(BIN)/uv
