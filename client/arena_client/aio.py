@@ -10,16 +10,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from arena_client import arena as blocking
 from arena_client import connecting, spawning
 from arena_client.buffers import attaching, nesting, waiting
-from arena_client.memory import imports, scopes, storage
+from arena_client.memory import imports, safe_points, scopes, storage
 from arena_client.runtime.base import Runtime
 from arena_client.runtime.scope_state import ScopeState
+from arena_client.transport.deadline import Deadline
 from arena_core._native import Sites
 
 __all__ = ["Arena", "AttachedBuffer", "Capture", "Scope", "Storage", "connect", "spawn"]
@@ -65,6 +66,32 @@ async def _uncancellable(
             if undo:
                 await undo()
         raise
+
+
+@contextlib.asynccontextmanager
+async def _inside(
+    runtime: Runtime,
+    context: contextlib.AbstractContextManager[None],
+    on_cancel: Callable[[], None] = lambda: None,
+) -> AsyncIterator[None]:
+    """Enter and leave a blocking context on other threads."""
+
+    def leave() -> Awaitable[object]:
+        return _off_loop(runtime, partial(context.__exit__, None, None, None))
+
+    entering = asyncio.ensure_future(_off_loop(runtime, context.__enter__))
+    try:
+        await asyncio.shield(entering)
+    except asyncio.CancelledError:
+        on_cancel()
+        with contextlib.suppress(Exception):
+            await asyncio.shield(entering)
+            await leave()
+        raise
+    try:
+        yield
+    finally:
+        await leave()
 
 
 async def _finish(runtime: Runtime, wait: waiting.Wait[T]) -> T:
@@ -263,15 +290,22 @@ class Arena(_Wrapper):
     def capture(self) -> Capture:
         return Capture(self.blocking.capture(), self._runtime)
 
-    @contextlib.asynccontextmanager
-    async def paused(self, *arguments: Any, **options: Any) -> AsyncIterator[None]:
-        context = self.blocking.paused(*arguments, **options)
-        leave = partial(asyncio.to_thread, context.__exit__, None, None, None)
-        await _uncancellable(_off_loop(self._runtime, context.__enter__), undo=leave)
-        try:
-            yield
-        finally:
-            await leave()
+    def turn(
+        self, size: int | str | None = None, timeout: float | None = None
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """Cancelling the task while it waits takes the arena out of the queue."""
+        runtime, deadline = self._runtime, Deadline(timeout)
+
+        def stop_waiting() -> None:
+            deadline.expire()
+            runtime.session.claims.ask_again()
+
+        return _inside(runtime, safe_points.turn(runtime, size, timeout, deadline), stop_waiting)
+
+    def paused(
+        self, discard: Iterable[Any] = (), timeout: float | None = None
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        return _inside(self._runtime, self.blocking.paused(discard, timeout))
 
     async def __aenter__(self) -> Arena:
         return self

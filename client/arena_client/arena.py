@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from arena_client import frameworks
 from arena_client.buffers import attaching, publishing
-from arena_client.memory import pausing
+from arena_client.memory import pausing, safe_points
 from arena_client.memory.scopes import Capture, Scope
 from arena_client.memory.storage import Storage, copy_of, zeroed
 from arena_client.runtime.base import Runtime
@@ -108,6 +108,7 @@ class Arena:
         require_outside_scopes(self._runtime, "reset()")
         self._runtime.heap.scopes.reset(self._runtime.site(), False)
         self._runtime.after_reclaim()
+        safe_points.obey_pause(self._runtime)
 
     def capture(self) -> Capture:
         """Return a context to put round a CUDA graph capture. It does not begin one itself."""
@@ -151,7 +152,21 @@ class Arena:
         """Return a context in which ``numpy``, ``cupy`` or ``torch`` allocates from this arena."""
         return frameworks.use(self._runtime, framework)
 
-    # Pauses.
+    # Turns and pauses.
+
+    def turn(
+        self, size: int | str | None = None, timeout: float | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Return a context that queues until the arena may hold ``size`` in all.
+
+        If ``size`` is left out, it is learnt from the first turns. Between two turns, the arena
+        gives its idle memory to any job that waits. With no such job, a turn makes no call.
+
+        Raises:
+            OutOfMemoryError: ``size`` is above the quota, or waiting could never end. If there was
+                no room within ``timeout`` seconds, it is a TimeoutError too.
+        """
+        return safe_points.turn(self._runtime, size, timeout)
 
     def pause(self, discard: Iterable[Any] = ()) -> None:
         """Copy the arena's contents to the host, and give all of its memory back to the broker.

@@ -10,6 +10,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
 
 from arena_core._native import FRAMEWORK, HeapOptions
 from arena_core.access import Access
@@ -48,6 +49,16 @@ def format_holders(holders: Iterable[tuple[str, int]]) -> str:
     return ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in holders)
 
 
+class TurnTaker(Protocol):
+    """Queues for room, where the arena takes turns with others."""
+
+    def admit(self, size: int) -> bool:
+        """Before growth for a block, wait for the turn if need be. False if none is taken."""
+
+    def wait_for(self, nbytes: int) -> None:
+        """Wait until this much more can be leased in the turn, or raise OutOfMemoryError."""
+
+
 class Engine:
     def __init__(
         self,
@@ -67,6 +78,7 @@ class Engine:
         self.access.streams.note(self.stream)
         # Takes over the unmapping at a close, and says whether the engine was paused.
         self.close_pause: Callable[[Sequence[Span]], bool] | None = None
+        self.turns: TurnTaker | None = None
         self._source = source
         self._name_holder = name_holder
 
@@ -86,7 +98,7 @@ class Engine:
             self.add_framework_stream(stream)
             if (placed := self.heap.alloc(size, stream, scope, site, flags, private))[0]:
                 return placed
-            self.segments.grow_head(size, stream)
+            self._grow_head(size, stream)
         attempts = self._attempts(size, stream, private, collect_garbage)
         while not (placed := self.heap.alloc(size, stream, scope, site, flags, private))[0]:
             next(attempts)
@@ -97,10 +109,19 @@ class Engine:
         if self.device.queues_work:
             if self.add_framework_stream(stream):
                 return
-            self.segments.grow_head(size, stream)
+            self._grow_head(size, stream)
         attempts = self._attempts(size, stream, private, collect_garbage)
         while not self.heap.ranges.prepare(size, stream, private):
             next(attempts)
+
+    def _grow_head(self, size: int, stream: int) -> None:
+        self._admit(size)
+        self.segments.grow_head(size, stream)
+
+    def _admit(self, size: int) -> bool:
+        self.segments.require_running()
+        turns = self.turns
+        return turns is not None and size <= self._source.limit and turns.admit(size)
 
     def add_framework_stream(self, stream: int) -> bool:
         """Let a framework allocate on a CUDA stream. False if it could already."""
@@ -137,12 +158,15 @@ class Engine:
         # Other clients are asked only once the quarantine and other streams' free memory are
         # spent, and then once more at the end.
         ask_others = not (self.policy.debug or self.heap.ranges.drain_helps(stream))
-        use_gaps = may_give_up = True
+        use_gaps = may_give_up = may_wait = True
+        # In a turn, a wait can get another job refused, so it comes after every remedy.
+        in_turn = self._admit(size)
         while True:
             if not self.heap.usable:
                 raise ArenaError("the arena is closed")
             try:
-                self.segments.grow(size, stream, private, ask_others, use_gaps)
+                self.segments.grow(size, stream, private, ask_others and not in_turn, use_gaps)
+                may_wait = True
             except OutOfMemoryError as refusal:
                 if self.heap.ranges.footprint(size) > self._source.limit:
                     raise self._refused(size, refusal) from None
@@ -155,10 +179,20 @@ class Engine:
                     # The free end of the highest segment may lack less than any gap does.
                     use_gaps = ask_others = False
                     self.segments.trim(spare_reserved=True)
+                elif in_turn and may_wait and not refusal.over_quota:
+                    may_wait = False
+                    self._wait_in_turn(size, refusal)
                 else:
                     raise self._refused(size, refusal) from None
                 self.heap.ranges.hide_gaps()  # the block may fit in memory that is still mapped
             yield
+
+    def _wait_in_turn(self, size: int, refusal: OutOfMemoryError) -> None:
+        try:
+            if turns := self.turns:
+                turns.wait_for(refusal.requested)
+        except OutOfMemoryError as error:
+            raise self._refused(size, error) from None
 
     def _await_streams(self) -> None:
         self.device.synchronize(self.heap.ranges.awaited_streams(), check=False)
@@ -172,7 +206,7 @@ class Engine:
         counters = self.heap.reports.counters()
         own = top_holders(self.live_blocks(), self._name_holder)
         listed = format_holders(own)
-        return OutOfMemoryError(
+        return type(refusal)(
             f"cannot allocate {format_size(size)}: {refusal}. This arena has "
             f"{format_size(counters['live_bytes'])} live{f' ({listed})' if own else ''}, and its "
             f"largest free block is {format_size(counters['largest_free_bytes'])}",

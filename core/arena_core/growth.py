@@ -57,7 +57,7 @@ class Growth:
         if block := self._ranges.aim(size, stream, private):
             holders = (r for r in self._live_regions(private) if r.base <= block[0] < r.extent)
             region = next(holders, None)
-            return region and self._fill(region, block, spare, region.extent)
+            return self._fill(region, block, spare, region.extent) if region else None
         region = self._region_with_room(private, round_up(need, _STEP) + spare)
         if not region:
             return Plan(*self._sizes(need, spare))

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numbers
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from arena_client.memory.handles import using
 from arena_client.memory.storage import Storage
 from arena_client.runtime.base import Runtime
 from arena_client.runtime.lease import LeaseRuntime
+from arena_client.transport.deadline import Deadline
 from arena_client.transport.forks import gate
 from arena_core.errors import ArenaError
 from arena_core.pause import Pause, require_no_capture
@@ -23,27 +23,27 @@ from arena_core.spans import Span, subtract
 from arena_proto import arena_pb2 as pb
 
 
-def pausable(runtime: Runtime) -> LeaseRuntime:
-    """Return the runtime, or raise the reason why it cannot be paused."""
+def pausable(runtime: Runtime, action: str = "be paused") -> LeaseRuntime:
+    """Return the runtime, or raise the reason why it can neither be paused nor take turns."""
     runtime.require_open()
     if not isinstance(runtime, LeaseRuntime):
-        raise ArenaError("only an arena in lease mode can be paused, and this one is rpc")
+        raise ArenaError(f"only an arena in lease mode can {action}, and this one is rpc")
     if runtime.session.terms.handles != pb.HANDLE_KIND_FD:
         raise ArenaError(
-            "this arena cannot be paused: its broker shares memory by IPC handle, and such memory "
+            f"this arena cannot {action}: its broker shares memory by IPC handle, and such memory "
             "cannot be mapped at the same addresses again"
         )
     runtime.session.claims.require_support()
     return runtime
 
 
-def pause(runtime: Runtime, discard: Iterable[Any] = ()) -> bool:
-    """Copy the arena's contents out and return its segments. False if it was paused already."""
+def pause(runtime: Runtime, discard: Iterable[Any] = ()) -> None:
+    """Copy the arena's contents out and return its segments, unless it is paused already."""
     leased = pausable(runtime)
     engine, claims, resources = leased.engine, leased.session.claims, leased.resources
-    with resources.pausing():
+    with resources.pausing:
         if leased.life.paused:
-            return False
+            return
         unwanted = _spans_of(leased, discard)
         require_no_capture(engine)
         _require_no_sharing_children(leased)
@@ -52,28 +52,32 @@ def pause(runtime: Runtime, discard: Iterable[Any] = ()) -> bool:
         if leased.debug:  # the poison and the guards are not copied, so this is their last check
             engine.check(leased.site())
         leased.collect_findings()
-        resources.pause = this = Pause(engine, leased.session.terms.name)
+        this = Pause(engine, leased.session.terms.name)
         gate.watched.add(this)
-        try:
-            this.begin(unwanted, claims.spill_dir, claims.report_spilled)
-        finally:
-            _note_outcome(leased, this)
-        claims.release()
-    return True
+        _change(leased, this, lambda: this.begin(unwanted, claims.spill_dir, claims.report_spilled))
 
 
 def resume(runtime: Runtime, timeout: float | None = None) -> None:
     """Wait for room for all that the arena held, and restore it. If that fails, it stays paused."""
-    _check_timeout(timeout)
+    deadline = Deadline(timeout)
     leased = pausable(runtime)
     if not leased.life.paused:
         return
-    with leased.session.claims.room(leased.paused_bytes, timeout), leased.resources.pausing():
-        if this := leased.resources.pause:  # another thread may have resumed it
-            try:
-                this.resume()
-            finally:
-                _note_outcome(leased, this)
+    claims, nbytes = leased.session.claims, leased.paused_bytes
+    try:
+        try:
+            if leased.turns.in_use:
+                leased.turns.take(deadline, nbytes)
+            if not claims.held or claims.held.nbytes < nbytes:
+                claims.enlarge(nbytes, deadline)
+            with leased.resources.pausing:
+                if this := leased.resources.pause:  # another thread may have resumed it
+                    _change(leased, this, this.resume)
+        finally:
+            _release_room(leased)
+    except BaseException:
+        _release_room(leased)  # Ctrl-C may have cut the first call short
+        raise
 
 
 @contextlib.contextmanager
@@ -81,31 +85,46 @@ def paused(
     runtime: Runtime, discard: Iterable[Any] = (), timeout: float | None = None
 ) -> Iterator[None]:
     """Pause through the block. An arena that was paused already stays paused after it."""
-    _check_timeout(timeout)
-    began = pause(runtime, discard)
+    Deadline(timeout)  # refuses a bad timeout before anything changes
+    was_paused = runtime.life.paused
     try:
+        pause(runtime, discard)
         yield
     finally:
-        if began and runtime.life.open:
+        if runtime.life.paused and not was_paused:
             resume(runtime, timeout)
+
+
+def _release_room(runtime: LeaseRuntime) -> None:
+    if runtime.life.paused or not runtime.turns.held:
+        runtime.session.claims.release()
+
+
+def _change(runtime: LeaseRuntime, this: Pause, change: Callable[[], None]) -> None:
+    """Pause or resume, and then record the outcome, wherever Ctrl-C arrives."""
+    resources = runtime.resources
+    if resources.changing:  # a signal handler or a finalizer has interrupted this thread
+        raise ArenaError("the arena is in the middle of a pause or a resume")
+    try:
+        resources.changing, resources.pause = True, this
+        with runtime.turns.switching():
+            change()
+        _note_outcome(runtime, this)
+    except BaseException:
+        _note_outcome(runtime, this)
+        raise
+    finally:
+        resources.changing = False
 
 
 def _note_outcome(runtime: LeaseRuntime, this: Pause) -> None:
     if this.layout is not None:
         runtime.life.apply(Event.PAUSE)
+        runtime.session.claims.release()
     else:
         runtime.resources.pause = None
         runtime.life.apply(Event.RESUME)
         runtime.session.claims.report_spilled(0)
-
-
-def _check_timeout(timeout: object) -> None:
-    if timeout is None:
-        return
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
-    if not float(timeout) >= 0:
-        raise ValueError(f"timeout must not be negative, and it is {timeout!r}")
 
 
 def _spans_of(runtime: LeaseRuntime, discard: Iterable[Any]) -> list[Span]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from arena_client.memory import kept_arrays
+from arena_client.memory import kept_arrays, safe_points
 from arena_client.runtime.base import Runtime
 from arena_client.runtime.scope_state import ScopeState
 from arena_core.errors import BrokerUnavailableError, CaptureError, ScopeError
@@ -53,6 +53,8 @@ class Scope:
             self._state.end(failed=kind is not None)
         finally:
             self._state.overdue = True
+        if self._runtime.session.claims.asked_to_pause and not (kind or self._state.depth):
+            safe_points.obey_pause(self._runtime)
 
 
 class Capture:

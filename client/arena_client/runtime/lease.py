@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
 from collections.abc import Iterator, Sequence
 
 from arena_client.lifecycle import Phase
@@ -11,6 +12,7 @@ from arena_client.runtime.base import Runtime
 from arena_client.runtime.findings_log import FindingsLog
 from arena_client.runtime.listener import Listener
 from arena_client.runtime.resources import Alarm, Resources
+from arena_client.runtime.turns import Turns
 from arena_client.transport.session import Session
 from arena_core._native import Heap
 from arena_core.devices.base import Device, Segment
@@ -26,12 +28,25 @@ class LeaseRuntime(Runtime):
     mode = "lease"
     heap: Heap
     engine: Engine
+    turns: Turns
 
     @classmethod
     def open(cls, session: Session, device: Device, policy: Policy) -> LeaseRuntime:
-        log = FindingsLog()
-        engine = Engine(device, _LeasedSegments(session), policy, log.name_holder)
-        return cls(_LeaseListener(Resources(session, engine, Alarm()), engine.heap), log)
+        log, source = FindingsLog(), _LeasedSegments(session)
+        engine = Engine(device, source, policy, log.name_holder)
+        resources = Resources(session, engine, Alarm())
+        turns = Turns(session, engine)
+        engine.turns = source.turns = turns
+        session.claims.on_notice.append(turns.hear)
+
+        def untie() -> None:  # with no cycle, descriptors close at once
+            engine.turns = source.turns = None
+            session.claims.on_notice.clear()
+
+        resources.on_close.append(untie)
+        runtime = cls(_LeaseListener(resources, engine.heap), log)
+        runtime.turns = turns
+        return runtime
 
     def make_room(self, size: int, stream: int, *, private: bool = False) -> None:
         """Grow until a framework's block fits, collecting garbage before giving up."""
@@ -49,13 +64,17 @@ class _LeasedSegments:
     def __init__(self, session: Session) -> None:
         self.limit = session.terms.quota
         self.merges = session.terms.handles == pb.HANDLE_KIND_FD
+        self.turns: Turns | None = None
         self._session = session
 
     @contextlib.contextmanager
     def lease(self, least: int, wanted: int, *, private: bool, wait: bool) -> Iterator[Segment]:
         request = pb.LeaseSegmentRequest(least=least, wanted=wanted, private=private, wait=wait)
+        began = time.monotonic()
         with self._session.acquire(request, pb.LeaseSegmentResponse, wanted) as acquired:
             yield acquired.segment
+        if turns := self.turns:
+            turns.note_lease(max(acquired.segment.size - least, 0), time.monotonic() - began)
 
     def give_back(self, segment_ids: Sequence[int]) -> None:
         self._session.give_back(segment_ids)

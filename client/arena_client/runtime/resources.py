@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
 from arena_client.lifecycle import Event, Phase
@@ -49,6 +49,8 @@ class Resources:
 
     Attributes:
         pause: The pause in force, if any.
+        pausing: Held to pause or to resume. The listener never waits for it.
+        changing: Whether the thread that holds ``pausing`` is moving the contents.
         on_close: Called as closing begins, the latest first.
         on_end: Called once the arena holds nothing and has left the broker.
     """
@@ -62,7 +64,7 @@ class Resources:
         self.on_end: Callable[[], None] = lambda: None
         self.lock = threading.RLock()
         self.pause: Pause | None = None
-        self._pausing, self._in_pausing = threading.RLock(), False
+        self.pausing, self.changing = threading.RLock(), False
         self._life = session.life
         session.wake, session.mapped = alarm.ring, engine.mapped
 
@@ -71,18 +73,6 @@ class Resources:
         """Whether the arena is closed and holds no memory any more."""
         holding = self.attachments or self.session.held.ids() or self.engine.mapped()
         return self._life.phase in (Phase.CLOSED, Phase.ENDED) and not holding
-
-    @contextlib.contextmanager
-    def pausing(self) -> Iterator[None]:
-        """Let one thread at a time pause or resume. The listener never waits for this lock."""
-        with self._pausing:
-            if self._in_pausing:  # a signal handler or a finalizer has interrupted this thread
-                raise ArenaError("the arena is in the middle of a pause or a resume")
-            try:
-                self._in_pausing = True
-                yield
-            finally:
-                self._in_pausing = False
 
     def close(self, site: int = 0) -> None:
         """End every block, and give back all segments that no raw view or framework is using."""

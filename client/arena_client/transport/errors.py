@@ -43,7 +43,12 @@ def to_exception(failure: Any, socket: Path) -> Exception:
     status, detail = rpc_status.from_call(failure), pb.ErrorDetail()
     if not status or not any(each.Unpack(detail) for each in status.details):
         code = failure.code()
-        if code in (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNIMPLEMENTED):
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            return errors.ArenaError(
+                f"the broker at {socket} is too old for this call; restart it with this version "
+                "of arena-broker"
+            )
+        if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
             return errors.ArenaError(f"the broker refused the call: {failure.details()}")
         late = code == grpc.StatusCode.DEADLINE_EXCEEDED
         return NoAnswerError(

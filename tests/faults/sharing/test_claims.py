@@ -1,5 +1,6 @@
 """Claims: room that is granted in one step, in order of arrival."""
 
+import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import pytest
 
 import arena_client as ac
 from arena_client.arena import runtime_of
+from arena_client.transport.deadline import Deadline
 from tests.faults.sharing.conftest import MIB, on_host
 from tests.support.brokers import eventually
 
@@ -19,8 +21,15 @@ def waiting(broker):
     return [client.name for client in broker.status().clients if client.turn == "waiting"]
 
 
+@contextlib.contextmanager
+def room(arena, nbytes, timeout):
+    claims_of(arena).enlarge(nbytes, Deadline(timeout))
+    yield
+    claims_of(arena).release()
+
+
 def alloc_in_room(arena, nbytes):
-    with claims_of(arena).room(nbytes, None):
+    with room(arena, nbytes, None):
         return arena.alloc(nbytes)
 
 
@@ -28,11 +37,11 @@ def alloc_in_room(arena, nbytes):
 def test_claimed_room_is_kept_from_others_until_it_is_given_up(start_broker, connect):
     broker = start_broker("--capacity=64MiB", "--trim-wait=0.01")
     owner, other = connect(broker, name="owner"), connect(broker, name="other")
-    with claims_of(owner).room(48 * MIB, 0):
+    with room(owner, 48 * MIB, 0):
         with pytest.raises(ac.OutOfMemoryError, match=r"owner.* 48 MiB"):
             other.alloc("32MiB")
         with pytest.raises(TimeoutError, match=r"waited 0.05 s .*owner") as refusal:
-            claims_of(other).enlarge(32 * MIB, 0.05)
+            claims_of(other).enlarge(32 * MIB, Deadline(0.05))
         assert isinstance(refusal.value, ac.OutOfMemoryError)
         assert waiting(broker) == []
         kept = owner.alloc("16MiB")
