@@ -15,6 +15,8 @@ _COMMANDS = {
     "export": "write a trace for PyTorch's memory viewer or Perfetto",
     "status": "show a broker's budget and clients",
     "top": "the same, live",
+    "pause": "have a job give its memory back, at its next safe point",
+    "resume": "let a paused job carry on",
     "buffers": "list or remove named buffers",
     "health": "exit with 0 if the broker is serving",
     "doctor": "check the driver, the extras and both kinds of handle",

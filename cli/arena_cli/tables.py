@@ -78,6 +78,12 @@ def broker_view(
     if rates is not None:
         figures.append("STEP/S")
     words, rows = ["NAME", "MODE"], []
+    if any(map(_turn, status.clients)):
+        words.append("TURN")
+        if width < _WIDE_COLUMNS:
+            figures = [each for each in figures if each not in ("LIVE", "FRAG")]
+    if status.spilled_bytes:
+        figures.insert(figures.index("HELD") + 1, "SPILLED")
     for client in sorted(status.clients, key=lambda client: (-client.held_bytes, client.id)):
         cells = _client_cells(client)
         if rates and client.id in rates:
@@ -118,7 +124,32 @@ def _summary(socket: Path, status: pb.GetStatusResponse) -> list[Text]:
             f"steps {totals.steps}, fills {totals.poison_fills} ({totals.skipped_fills} skipped), "
             f"stale frees {totals.stale_frees}, refusals: {refusals or 'none'}"
         ),
+        *_sharing(status),
     ]
+
+
+def _sharing(status: pb.GetStatusResponse) -> list[Text]:
+    """Return a line about turns and pauses, if the broker has had any."""
+    waiting = sum(client.turn == "waiting" for client in status.clients)
+    if not (status.totals.turns or waiting or status.claimed_bytes or status.spilled_bytes):
+        return []
+    most = f" of {format_size(status.spill_capacity)}" if status.HasField("spill_capacity") else ""
+    return [
+        Text(
+            f"turns {status.totals.turns}, {waiting} waiting, "
+            f"{format_size(status.claimed_bytes)} set aside, "
+            f"{format_size(status.spilled_bytes)}{most} spilled"
+        )
+    ]
+
+
+def _turn(client: pb.ClientStatus) -> str:
+    if client.turn:
+        asked = ", asked to pause" if client.asked_to_pause else ""
+        return f"{client.turn} {client.turn_seconds:.0f} s{asked}"
+    if client.paused or client.spilled_bytes:
+        return "paused"
+    return "asked to pause" if client.asked_to_pause else ""
 
 
 def _client_cells(client: pb.ClientStatus) -> dict[str, object]:
@@ -135,6 +166,8 @@ def _client_cells(client: pb.ClientStatus) -> dict[str, object]:
     return {
         "NAME": client.name,
         "MODE": ",".join(filter(None, mode)),
+        "TURN": _turn(client) or "-",
+        "SPILLED": format_size(client.spilled_bytes) if client.spilled_bytes else "-",
         "PID": client.pid or "-",
         "HELD": held,
         "QUOTA": format_size(client.quota),

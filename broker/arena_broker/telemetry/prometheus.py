@@ -21,6 +21,8 @@ _GAUGES = [
     ("live_bytes", "live_bytes", "Bytes in the arenas' live blocks."),
     ("published_bytes", "published_bytes", "Bytes in named buffers, old versions included."),
     ("fragmentation_ratio", "fragmentation", "Free bytes outside their arena's largest block."),
+    ("claimed_bytes", "claimed_bytes", "Bytes set aside for turns and resumes, and not yet used."),
+    ("spilled_bytes", "spilled_bytes", "Bytes in paused arenas' copies."),
     ("buffers", "buffers", "Named buffers."),
     ("max_clients", "max_clients", "The limit on clients."),
 ]
@@ -32,6 +34,9 @@ _TOTALS = {
     "skipped_fills": "Poison fills skipped during a graph capture.",
     "stale_frees": "Frees of blocks that were already dead.",
     "trim_requests": "Times that a client was asked for its idle segments.",
+    "turns": "Turns granted.",
+    "waited_seconds": "Time that finished waits for a turn or a resume took.",
+    "deadlocks": "Requests refused because the holders were waiting for each other.",
 }
 
 
@@ -77,3 +82,26 @@ class Metrics(Collector):
             buckets = list(zip(bounds, accumulate(each.counts), strict=True))
             latency.add_metric([each.method], buckets, each.seconds)
         yield from (clients, refusals, errors, latency)
+        yield from _turns(status)
+
+
+def _turns(status: pb.GetStatusResponse) -> Iterator[core.Metric]:
+    """A job has series of its own only while it holds a turn, waits, or is paused."""
+    jobs = _Gauge(f"{_PREFIX}_turn_clients", "Arenas, by their turn's state.", labels=["state"])
+    for state in ("holding", "learning", "waiting"):
+        jobs.add_metric([state], sum(each.turn == state for each in status.clients))
+    seconds = _Gauge(
+        f"{_PREFIX}_client_turn_seconds",
+        "How long an arena has held its turn, or waited.",
+        labels=["id", "pid", "state"],
+    )
+    spilled = _Gauge(
+        f"{_PREFIX}_client_spilled_bytes", "Bytes in a paused arena's copy.", labels=["id", "pid"]
+    )
+    for each in status.clients:
+        who = [str(each.id), str(each.pid)]
+        if each.turn:
+            seconds.add_metric([*who, each.turn], each.turn_seconds)
+        if each.spilled_bytes:
+            spilled.add_metric(who, each.spilled_bytes)
+    yield from (jobs, seconds, spilled)

@@ -7,5 +7,6 @@ from arena_cli.run.features.call_sites import CallSites
 from arena_cli.run.features.memory_checks import MemoryChecks
 from arena_cli.run.features.operators import Operators
 from arena_cli.run.features.steering import Steering
+from arena_cli.run.features.turns import TakingTurns
 
-FEATURES: tuple[type[Feature], ...] = (Steering, MemoryChecks, Operators, CallSites)
+FEATURES: tuple[type[Feature], ...] = (Steering, MemoryChecks, Operators, CallSites, TakingTurns)
