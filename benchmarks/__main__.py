@@ -17,6 +17,7 @@ NAMES = (
     "clients",
     "attach",
     "resume",
+    "turns",
 )
 _SECONDS_EACH = 300
 

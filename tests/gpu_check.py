@@ -56,6 +56,7 @@ CHECKS = [
     Check("programs", "frameworks/cuda/test_programs.py", "_cases and not stock", 900),
     Check("refresh", "contract/test_refresh.py frameworks/cuda/test_refresh.py"),
     Check("pause", "contract/test_pause.py"),
+    Check("turns", "contract/test_turns.py frameworks/cuda/test_turns.py"),
     Check("operator-checks", "frameworks/cuda/test_operator_checks.py"),
     Check("contract", "contract", seconds=900),
     Check("hooks", "frameworks/cuda/test_hooks.py frameworks/numpy/test_interchange.py"),

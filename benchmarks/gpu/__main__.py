@@ -11,7 +11,7 @@ from benchmarks.results import Results, this_machine
 from benchmarks.runner import ROOT, BenchmarkError, collect, run_all
 
 # The limits add up to less than eight minutes.
-SECONDS = {"gpu.allocators": 110, "gpu.kernels": 40, "gpu.training": 300}
+SECONDS = {"gpu.allocators": 110, "gpu.kernels": 40, "gpu.training": 300, "gpu.switching": 25}
 
 
 def rehearse(names: list[str]) -> int:
