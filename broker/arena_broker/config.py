@@ -84,7 +84,7 @@ class Config:
     debug: bool = False
     # These two are for spawn().
     private: bool = False  # stop when standard input closes, and remove the socket's directory
-    ready_fd: int | None = None  # a pipe that is sent one byte once the broker is serving
+    ready_fd: int | None = None  # a pipe that is sent a newline once it serves, or why it cannot
 
 
 def parse(arguments: Sequence[str], environ: Mapping[str, str], epilog: str = "") -> Config:

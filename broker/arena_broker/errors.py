@@ -69,13 +69,22 @@ REFUSALS: dict[type[Exception], str] = {
     UnknownArenaError: "token",
     errors.BrokerUnavailableError: "unavailable",
 }
-_SHORTAGES = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
+# What the system may refuse, and the limit to look at.
+_SHORTAGES = {
+    errno.ENOMEM: "its memory and its `ulimit -v`",
+    errno.ENOSPC: "the disk that holds its socket",
+    errno.EDQUOT: "its disk quota",
+    errno.EFBIG: "its `ulimit -f`",
+    errno.EMFILE: "its `ulimit -Hn`",
+    errno.ENFILE: "fs.file-max",
+}
 
 
 def to_status(error: Exception) -> grpc.Status:
     if isinstance(error, OSError) and error.errno in _SHORTAGES:
         logs.warning("shortage", f"the system refused the broker: {error}")
-        error = LimitError(f"the system refused the broker: {error.strerror}")
+        limit = _SHORTAGES[error.errno]
+        error = LimitError(f"the system refused the broker: {error.strerror}; check {limit}")
     message = str(error)
     matched, kind, code = next(row for row in _KINDS if isinstance(error, row[0]))
     if matched is Exception:

@@ -12,6 +12,8 @@ from logging.handlers import QueueHandler, QueueListener
 from types import SimpleNamespace
 from typing import Any
 
+from arena_core.findings import printable
+
 _BACKLOG_LINES = 10_000
 _FLUSH_SECONDS = 1.0
 
@@ -20,7 +22,7 @@ _log = logging.getLogger("arena.broker")
 
 def _event(level: int, event: str, message: str, cause: Any = None, **fields: object) -> None:
     """Log an event. Text shows the message; JSON adds the event's name and its fields."""
-    _log.log(level, message, exc_info=cause, extra={"event": event, "fields": fields})
+    _log.log(level, printable(message), exc_info=cause, extra={"event": event, "fields": fields})
 
 
 info = partial(_event, logging.INFO)

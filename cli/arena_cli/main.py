@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -36,11 +37,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"arena-broker: {command!r} is not a command; they are {known}", file=sys.stderr)
         return 2
     from arena_core.errors import ArenaError
+    from arena_core.findings import printable
 
+    # A terminal shows what its encoding lacks as escapes. Under `run`, it is the program's.
+    if command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = importlib.import_module(f"arena_cli.{command}").main(arguments[1:])
     except (ArenaError, OSError, ValueError) as error:
-        print(f"arena-broker {command}: {error}", file=sys.stderr)
+        lines = f"arena-broker {command}: {error}".split("\n")
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -140,9 +140,7 @@ class Arena:
             A function that unregisters it. So does closing the arena.
         """
         self._runtime.require_open()
-        unregister = self._runtime.device.hooks.register(hook)
-        self._runtime.resources.on_close.append(unregister)
-        return unregister
+        return self._runtime.resources.at_close(self._runtime.device.hooks.register(hook))
 
     def stats(self) -> Stats:
         """Return the arena's figures. They can still be read after ``close()``."""

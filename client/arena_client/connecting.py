@@ -14,6 +14,7 @@ from arena_client.runtime.lease import LeaseRuntime
 from arena_client.runtime.rpc.runtime import RpcRuntime
 from arena_client.transport.discovery import find_broker
 from arena_client.transport.session import Session
+from arena_core.address_space import modest_region
 from arena_core.devices import open_device
 from arena_core.errors import BrokerUnavailableError
 from arena_core.parsing import parse_seconds
@@ -120,6 +121,7 @@ def open_request(
         debug=debug,
         quarantine_bytes=None if quarantine is None else parse_size(quarantine, "quarantine"),
         paged_replies=True,
+        region_bytes=modest_region(),
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from arena_client.arena import Arena, runtime_of
 from arena_client.connecting import connect
 from arena_client.transport.discovery import make_private_directory
 from arena_client.transport.forks import gate
+from arena_core.children import with_search_paths
 from arena_core.errors import BrokerUnavailableError
 from arena_core.sizes import parse_size
 
@@ -39,7 +41,12 @@ def spawn(device: int | str = "auto", capacity: int | str | None = None, **optio
     flags = [f"--device={device}"]
     if capacity is not None:
         flags.append(f"--capacity={parse_size(capacity, 'capacity')}")
-    broker = PrivateBroker(make_private_directory(os.environ) / "broker.sock", flags)
+    directory = make_private_directory(os.environ)
+    try:
+        broker = PrivateBroker(directory / "broker.sock", flags)
+    except BaseException:
+        shutil.rmtree(directory, ignore_errors=True)
+        raise
     try:
         broker.await_serving()
         arena = connect(broker.socket, **options)
@@ -74,7 +81,7 @@ class PrivateBroker:
                     stderr=log,
                     pass_fds=[theirs],
                     cwd=self._directory,
-                    env=environment,
+                    env=with_search_paths(environment),
                     start_new_session=True,  # Ctrl-C is for the caller to handle
                 )
             finally:
@@ -82,11 +89,12 @@ class PrivateBroker:
             gate.watched.add(self)
 
     def await_serving(self) -> None:
-        """Wait for the broker's byte on the readiness pipe. If it exits first, the pipe closes."""
+        """Wait for the broker's word on the readiness pipe. If it exits first, the pipe closes."""
         with self._ready:
-            if wait([self._ready.fileno()], _START_SECONDS) and self._ready.read(1):
+            answered = wait([self._ready.fileno()], _START_SECONDS)
+            if (word := answered and self._ready.read(select.PIPE_BUF)) == b"\n":
                 return
-        lines = self._log.read_text(errors="replace").strip().splitlines()
+        lines = (word or self._log.read_bytes()).decode(errors="replace").strip().splitlines()
         reason = lines[-1].removeprefix("arena-broker: ") if lines else "it logged no reason"
         raise BrokerUnavailableError(f"the private broker did not start: {reason}")
 

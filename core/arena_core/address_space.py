@@ -8,12 +8,21 @@ and is a region by itself.
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from arena_core import linux
 from arena_core.devices.base import Device, Segment
-from arena_core.errors import DeviceError
+from arena_core.errors import ArenaError, DeviceError, OutOfMemoryError
+from arena_core.sizes import format_size
 from arena_core.spans import Span, subtract
+
+
+def modest_region() -> int:
+    """Return the most addresses to reserve ahead of need. `ulimit -v` counts them as memory."""
+    left = linux.addresses_left()
+    return sys.maxsize if left is None else left // 4
 
 
 @dataclass(eq=False)
@@ -59,7 +68,16 @@ class AddressSpace:
 
     def new_region(self, size: int) -> Region:
         """Reserve addresses. They are released with their last mapping."""
-        return Region(self._device.reserve(size), size, reserved=True)
+        try:
+            return Region(self._device.reserve(size), size, reserved=True)
+        except (OSError, ArenaError) as error:
+            if (left := linux.addresses_left()) is None or getattr(error, "sticky", False):
+                raise
+            raise OutOfMemoryError(
+                f"this process needs {format_size(size)} of addresses, and its `ulimit -v` leaves "
+                f"it {format_size(left)}",
+                requested=size,
+            ) from None
 
     def map(self, segment: Segment, region: Region, address: int, writable: bool = True) -> Mapping:
         try:

@@ -12,11 +12,13 @@ KINDS = ("use-after-free", "stale-write", "overrun", "leak", "uninitialised-read
 DEBUG_HINT = "for the lines involved, use debug=True or `arena-broker run --debug`"
 
 _FIGURE = re.compile(r"0x[0-9a-f]+|-?\d[\d,.]*( ?([KMGT]iB|bytes?|B)\b)?")
+# Control characters, line breaks, marks that reorder the text after them, and surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """Write control characters as escapes, so that a terminal shows them and does not obey them."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class Frame(NamedTuple):

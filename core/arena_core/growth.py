@@ -2,14 +2,33 @@
 
 from __future__ import annotations
 
+import sys
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from arena_core._native import Ranges
-from arena_core.address_space import AddressSpace, Region
+from arena_core.address_space import AddressSpace, Region, modest_region
 from arena_core.sizes import GIB, MIB, round_up
 from arena_core.spans import Span
 
 _STEP = 2 * MIB
+
+
+@dataclass
+class Scarcity:
+    """The system's limits that an arena must grow within, as its source of segments knows them.
+
+    Attributes:
+        segments_left: How many more segments the broker has descriptors for.
+        region_bytes: The most addresses to reserve at once, for a client that maps them too.
+    """
+
+    segments_left: int = sys.maxsize
+    region_bytes: int = sys.maxsize
+
+    def step(self, extent: int) -> int:
+        """Return the least to grow by. It rises as descriptors run low, so that they last."""
+        return extent // max(min(self.segments_left // 16, 128), 4)
 
 
 class Plan(NamedTuple):
@@ -24,11 +43,14 @@ class Plan(NamedTuple):
 class Growth:
     """It has no lock, so the caller must hold the one that guards the address space."""
 
-    def __init__(self, ranges: Ranges, space: AddressSpace, unit: int, limit: int) -> None:
+    def __init__(
+        self, ranges: Ranges, space: AddressSpace, unit: int, limit: int, scarcity: Scarcity
+    ) -> None:
         self._ranges = ranges
         self._space = space
         self._unit = unit
         self._limit = limit
+        self._scarcity = scarcity
         self._regions: dict[Region, bool] = {}  # whether each is private; the newest last
 
     def _live_regions(self, private: bool) -> list[Region]:
@@ -53,7 +75,7 @@ class Growth:
         need = self._ranges.footprint(size)
         # The gaps count, so that a trimmed arena grows by the same steps as an untrimmed one.
         extent = sum(region.extent - region.base for region in self._regions if region.spans)
-        spare = extent // 128
+        spare = self._scarcity.step(extent)
         if block := self._ranges.aim(size, stream, private):
             holders = (r for r in self._live_regions(private) if r.base <= block[0] < r.extent)
             region = next(holders, None)
@@ -91,7 +113,9 @@ class Growth:
         if region := self._region_with_room(private, size):
             return region, region.extent
         # Twice the limit, because a block that no gap can hold goes above them all.
-        region = self._space.new_region(round_up(2 * max(self._limit, size), GIB))
+        roomy = round_up(2 * max(self._limit, size), GIB)
+        allowed = min(roomy, self._scarcity.region_bytes, modest_region())
+        region = self._space.new_region(round_up(max(allowed, size + 1), max(self._unit, _STEP)))
         self._regions[region] = private
         return region, region.base
 

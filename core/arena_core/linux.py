@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import fcntl
 import os
+import resource
 
 # From the kernel's headers. They are the same on x86-64 and arm64.
 SEAL_SEAL, SEAL_SHRINK, SEAL_GROW, SEAL_WRITE, SEAL_FUTURE_WRITE = 0x1, 0x2, 0x4, 0x8, 0x10
@@ -31,6 +32,15 @@ def add_seals(fd: int, seals: int) -> None:
 def pidfd_open(pid: int) -> int:
     """Return a descriptor that becomes readable when the process ends."""
     return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+def addresses_left() -> int | None:
+    """Return how many more bytes `ulimit -v` lets this process map, or None if it sets no limit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return None
+    with open("/proc/self/statm", "rb") as figures:
+        return max(limit - int(figures.read().split()[0]) * resource.getpagesize(), 0)
 
 
 def _checked(result: int) -> int:

@@ -11,7 +11,7 @@ from arena_core._native import Heap
 from arena_core.address_space import AddressSpace, Mapping
 from arena_core.devices.base import EVERY_STREAM, Device, Segment
 from arena_core.errors import ArenaError, OutOfMemoryError, PausedError
-from arena_core.growth import Growth, Plan
+from arena_core.growth import Growth, Plan, Scarcity
 from arena_core.sizes import MIB
 from arena_core.spans import Span
 
@@ -22,6 +22,7 @@ _EVERYTHING = 1 << 62
 class SegmentSource(Protocol):
     limit: int  # the most that the arena may hold
     merges: bool  # whether its segments can be mapped side by side
+    scarcity: Scarcity
 
     def lease(
         self, least: int, wanted: int, *, private: bool, wait: bool
@@ -44,7 +45,9 @@ class Segments:
         self._device = device
         self._source = source
         self.space = AddressSpace(device)
-        self._growth = Growth(heap.ranges, self.space, device.granularity, source.limit)
+        self._growth = Growth(
+            heap.ranges, self.space, device.granularity, source.limit, source.scarcity
+        )
         self._protected: set[Span] = set()  # the segments that reserve() took
         self._vacated: set[int] = set()  # segments that a pause has yet to give back
         # Held across a lease, so that threads which run out together lease once.

@@ -7,6 +7,7 @@ from arena_core.devices import open_device
 from arena_core.devices.base import Segment
 from arena_core.engine import Engine
 from arena_core.errors import OutOfMemoryError
+from arena_core.growth import Scarcity
 from arena_core.policy import POISON_WORDS, Policy
 from arena_core.sizes import KIB, MIB
 
@@ -19,6 +20,7 @@ class LocalSource:
     def __init__(self, device, limit, kind):
         self.limit = limit
         self.merges = kind == "fd"
+        self.scarcity = Scarcity()
         self.segments = {}
         self.leases = 0
         self._device = device

@@ -16,8 +16,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from arena_broker.errors import StartupError
+from arena_core._native import MAX_BLOCK_BYTES
+from arena_core.findings import printable
+from arena_core.sizes import MIB, format_size
 
 _FORMAT = 1
+_MOST_BYTES = 4 * MIB  # several times what a client's most segments take
+_LONGEST_NAME = 1000
 
 
 @dataclass(frozen=True)
@@ -62,17 +67,10 @@ class Journal:
 
     def read(self) -> Record:
         try:
-            record = json.loads(self._path.read_text())
-            if record["format"] != _FORMAT:
-                raise ValueError(f"its format is {record['format']}, not {_FORMAT}")
-            leased, attached = (
-                [(int(segment_id), int(size)) for segment_id, size in record[kind]]
-                for kind in ("leased", "attached")
-            )
-            return Record(str(record["name"]), leased, attached)
+            return _parse(self._path)
         except FileNotFoundError:  # nothing had been granted yet
             return Record("a new client", [], [])
-        except (ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise StartupError(
                 f"cannot tell how much a running client holds, because {self._path} is "
                 f"unreadable ({error}); stop that client, or delete the file"
@@ -80,7 +78,28 @@ class Journal:
 
     def remove(self) -> None:
         for path in (self._path, self._path.with_suffix(".new"), self._lock):
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # what cannot be removed counts for nothing anyway
+                path.unlink()
+
+
+def _parse(path: Path) -> Record:
+    with path.open("rb") as file:
+        if len(data := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+            raise ValueError(f"it is over the limit of {format_size(_MOST_BYTES)}")
+    match json.loads(data):
+        case {"format": int(number)} if number != _FORMAT:
+            raise ValueError(f"its format is {number!s:.20}, not {_FORMAT}")
+        case {"format": int(), "name": str(name), "leased": list(own), "attached": list(shared)}:
+            name = printable(name[:_LONGEST_NAME])
+            return Record(name, list(map(_segment, own)), list(map(_segment, shared)))
+    raise ValueError("it lacks a format, a name or a list of segments")
+
+
+def _segment(entry: object) -> tuple[int, int]:
+    match entry:
+        case [int(number), int(size)] if 0 <= number < 1 << 64 and 0 <= size <= MAX_BLOCK_BYTES:
+            return int(number), int(size)
+    raise ValueError(f"{entry!r:.60} is not a segment's id and size")
 
 
 def survivors(directory: Path) -> Iterator[tuple[Journal, Record]]:

@@ -16,10 +16,11 @@ from dataclasses import dataclass
 from arena_broker import logs
 from arena_broker.budget import refusals
 from arena_broker.budget.accounts import Account, Grant
+from arena_broker.budget.descriptors import Descriptors
 from arena_broker.budget.journal import Journal, Record
 from arena_broker.budget.schedule import Kind, Request, Schedule
 from arena_broker.budget.waiters import Waiters
-from arena_broker.errors import LimitError, NotFoundError, UnknownArenaError, check_count
+from arena_broker.errors import NotFoundError, UnknownArenaError, check_count
 from arena_broker.tasks import in_thread, in_thread_or_here
 from arena_broker.telemetry.counters import Counters
 from arena_core.devices.base import Device, Segment
@@ -37,7 +38,7 @@ class Ledger:
     counters: Counters
     zero: bool
     trim_wait: float
-    descriptors: int  # the most that segments may keep open, at one each
+    descriptors: Descriptors
     turn_seconds: float = 10
 
     def __post_init__(self) -> None:
@@ -66,11 +67,8 @@ class Ledger:
         asked = account.in_flight + 1
         check_count(asked, limits.GRANTS_IN_FLIGHT, "requests for memory at once")
         check_count(len(account.holds) + asked, limits.SEGMENTS, "segments")
-        if len(self.grants) + asked > self.descriptors:
-            raise LimitError(
-                f"the broker has {len(self.grants)} segments, and no descriptor to spare for "
-                "another; raise its hard limit on open files (ulimit -Hn)"
-            )
+        if kind == "fd":
+            self.descriptors.require(asked, "another segment")
         least, wanted = (round_up(n, self.device.granularity) for n in (least, max(least, wanted)))
         room = self.capacity if draft else account.quota - account.leased_bytes
         if least > room and not draft:

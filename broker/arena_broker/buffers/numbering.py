@@ -12,6 +12,7 @@ from arena_broker import logs
 from arena_proto import limits
 
 _FORMAT = 1
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 class Numbering:
@@ -41,10 +42,13 @@ class Numbering:
             if record["format"] != _FORMAT:
                 raise ValueError(f"its format is {record['format']}, not {_FORMAT}")
             last = {name: int(number) for name, number in record["last"].items()}
-            self._floor, self._last = int(record["floor"]), last
+            floor = int(record["floor"])
+            if not all(0 <= number < 1 << 63 for number in (floor, *last.values())):
+                raise ValueError("a number is out of range")
+            self._floor, self._last = floor, last
         except FileNotFoundError:
             pass
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except _DAMAGE as error:
             logs.warning("versions", f"versions start at 1, because {path} is unreadable: {error}")
 
     def _write(self, path: Path) -> None:

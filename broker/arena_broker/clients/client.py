@@ -57,6 +57,7 @@ class Client:
         self, ledger: Ledger, request: link_pb2.Fetch, send: Callable[[Sequence[int]], None]
     ) -> None:
         if request.HasField("watch") and self.open_watch:
+            ledger.descriptors.require(1, "another wait for a version")
             with self.open_watch(request.watch) as watch:
                 send([watch.fileno()])
             return

@@ -15,6 +15,7 @@ from functools import partial
 from google.protobuf.message import DecodeError, Message
 
 from arena_broker import logs
+from arena_broker.budget.descriptors import Descriptors
 from arena_broker.errors import to_status
 from arena_core import linux
 from arena_core.errors import ArenaError
@@ -118,9 +119,11 @@ class Link:
 class Links:
     """Accepts connections, and keeps them until OpenArena claims them."""
 
-    def __init__(self, listener: socket.socket, most: int) -> None:
+    def __init__(self, listener: socket.socket, most: int, descriptors: Descriptors) -> None:
         self._listener = listener
         self._most = most
+        self._descriptors = descriptors
+        self._spare = socket.socket(socket.AF_UNIX)  # given up to accept a link, and refuse it
         self._boot_id = secrets.token_hex(8)
         self._links: dict[str, Link] = {}  # by ticket, oldest first
         self._loop = asyncio.get_running_loop()
@@ -132,18 +135,31 @@ class Links:
 
     def _accept(self) -> None:
         try:
+            self._spare.close()
             connection, _ = self._listener.accept()
-        except OSError as error:  # probably out of descriptors, so retrying at once would spin
+        except OSError as error:  # the system is short of something, so retrying at once would spin
             logs.warning("shortage", f"a connection could not be accepted: {error}")
             self._loop.remove_reader(self._listener)
             self._loop.call_later(_ACCEPT_PAUSE_SECONDS, self._listen)
             return
         connection.setblocking(False)
-        if len(self._links) >= self._most and not self._make_room():
-            refusal = link_pb2.Greeting(refusal=f"the limit of {self._most} connections is reached")
+        if refusal := self._refusal():
             with connection, contextlib.suppress(OSError):
-                connection.send(refusal.SerializeToString())
-            return
+                connection.send(link_pb2.Greeting(refusal=refusal).SerializeToString())
+        else:
+            self._greet(connection)
+        with contextlib.suppress(OSError):
+            self._spare = socket.socket(socket.AF_UNIX)
+
+    def _refusal(self) -> str:
+        if len(self._links) >= self._most and not self._make_room():
+            return f"the limit of {self._most} connections is reached"
+        unclaimed = sum(not link.answer for link in self._links.values())
+        if not (self._descriptors.has_room_for_link(unclaimed) or self._make_room()):
+            return str(self._descriptors.refusal("another connection"))
+        return ""
+
+    def _greet(self, connection: socket.socket) -> None:
         link = Link(connection, self._links.pop)
         self._links[link.ticket] = link
         try:

@@ -7,6 +7,7 @@ import contextlib
 import gc
 import itertools
 import secrets
+import sys
 import time
 import weakref
 from collections import Counter
@@ -31,6 +32,7 @@ from arena_broker.tasks import Clock, Tasks, in_thread
 from arena_broker.telemetry.counters import ArenaTally
 from arena_core.engine import Engine
 from arena_core.errors import ArenaError, BrokerUnavailableError
+from arena_core.growth import Scarcity
 from arena_core.sizes import format_size
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits
@@ -101,6 +103,8 @@ class Registry:
         known = resumed and key_of(request.resume.token) in self.survivors
         if len(self.clients) >= self.config.max_clients and not known:
             raise LimitError(f"the broker has its limit of {self.config.max_clients} clients")
+        if not resumed:
+            self.ledger.descriptors.require_for_arena()
         link = self.links.find(request.ticket) if request.ticket else None
         name = limits.check_name(request.name, "an arena's name") or "unnamed"
         quota = choose_quota(self.config, request, self.ledger.device.granularity, self.max_quota)
@@ -147,7 +151,8 @@ class Registry:
 
     async def _start_engine(self, client: Client, request: pb.OpenArenaRequest) -> None:
         account = client.account
-        source = LedgerSource(self.ledger, account, client.handles, linked=bool(client.link))
+        scarcity = Scarcity(region_bytes=request.region_bytes or sys.maxsize)
+        source = LedgerSource(self.ledger, account, client.handles, bool(client.link), scarcity)
         engine = await in_thread(lambda: Engine(self.ledger.device, source, client.policy))
         paged = (
             request.paged_replies or not client.link

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 import os
-import resource
+import select
 import signal
 import sys
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from grpc_reflection.v1alpha import reflection
 
 from arena_broker import logs
 from arena_broker.budget import journal
+from arena_broker.budget.descriptors import Descriptors
 from arena_broker.budget.ledger import Ledger
 from arena_broker.budget.quotas import choose_capacity
 from arena_broker.buffers.numbering import Numbering
@@ -34,13 +35,14 @@ from arena_broker.tasks import Sleep
 from arena_broker.telemetry.counters import Counters
 from arena_core.devices.base import Device
 from arena_core.errors import ArenaError, DeviceError
+from arena_core.findings import printable
 from arena_core.sizes import format_size
 from arena_proto import addresses, limits
 from arena_proto.arena_pb2_grpc import add_ArenaServiceServicer_to_server
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SPARE_LINKS = 64  # connections beyond --max-clients, so that a refusal can be explained
-_DESCRIPTORS_PER_CLIENT = 6  # two sockets, a pidfd, the notice socket, a counters page, an event
+_WATCH_SECONDS = 0.5
 # A call takes the interpreter's lock many times. While another client's call runs on a thread,
 # it waits this long each time.
 _SWITCH_SECONDS = 0.0005
@@ -71,20 +73,20 @@ def main(arguments: Sequence[str], epilog: str = "", sleep: Sleep = asyncio.slee
         finally:
             sockets.remove_sockets()
     except (StartupError, ArenaError, OSError, ValueError) as error:
+        _tell_caller(config.ready_fd, str(error))  # its log may be on a disk that is full
         if config.log_format == "json":
             logs.error("cannot_start", str(error))
         else:
             logging.shutdown()
-            print(f"arena-broker: {error}", file=sys.stderr)
+            print(printable(f"arena-broker: {error}"), file=sys.stderr)
         return 1
     return 0
 
 
-def _descriptors_for_segments(most_links: int) -> int:
-    """Take all the descriptors that the system allows, and set some aside for connections."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return most - min(most_links * _DESCRIPTORS_PER_CLIENT, most // 2)
+def _tell_caller(ready_fd: int | None, text: str) -> None:
+    if ready_fd is not None:
+        with contextlib.suppress(OSError), open(ready_fd, "wb") as pipe:
+            pipe.write(text.encode(errors="backslashreplace")[: select.PIPE_BUF])
 
 
 class Daemon:
@@ -93,13 +95,14 @@ class Daemon:
         survivors = list(journal.survivors(sockets.journals))
         inherited = dict(entry for _, each in survivors for entry in (*each.leased, *each.attached))
         counters, most_links = Counters(), config.max_clients + _SPARE_LINKS
+        descriptors = Descriptors.of_this_process()
         ledger = Ledger(
             device,
             choose_capacity(config, device, sum(inherited.values())),
             counters,
             zero=config.zero,
             trim_wait=config.trim_wait,
-            descriptors=_descriptors_for_segments(most_links),
+            descriptors=descriptors,
             turn_seconds=config.turn_seconds,
         )
         self._server = grpc.aio.server(
@@ -107,7 +110,7 @@ class Daemon:
             options=_GRPC_OPTIONS,
         )
         sockets.bind_grpc(self._server)  # first, so that a client greeted on the link can call
-        links = Links(sockets.bind_link(), most_links)
+        links = Links(sockets.bind_link(), most_links, descriptors)
         self._registry = Registry(config, ledger, links, sockets.journals, handles)
         self._registry.add_survivors(survivors)
         numbering = Numbering(None if config.private else sockets.versions)
@@ -115,6 +118,7 @@ class Daemon:
         self._service = Service(self._registry, buffers)
         self._health = health.aio.HealthServicer()
         self._stop = asyncio.Event()
+        self._unreachable = False
 
     async def run(self, sleep: Sleep) -> None:
         self._watch_for_stop()
@@ -124,20 +128,41 @@ class Daemon:
         await self._server.start()
         self._announce()
         self._registry.tasks.start(self._registry.sweep_for_ever())
+        self._registry.tasks.start(self._watch_sockets())
         if self._device.needs_context:
             self._registry.tasks.start(watch_device(self._device, self._fail_if_sticky, sleep))
 
         await self._stop.wait()
         await self._drain()
+        intact, replaced = self._sockets.intact, self._sockets.replaced
         self._sockets.remove_sockets()
-        await self._server.stop(grace=1.0)
-        if self._config.private:
+        if intact:  # a gRPC server that stops deletes whichever socket is at its path
+            await self._server.stop(grace=1.0)
+        if self._config.private and not replaced:
             self._sockets.remove_all()
         logs.info("stopped", "stopped", clients=len(self._registry.clients))
         # The process exits without cleaning up. Clients that outlive it keep their segments and
         # their journals, exactly as after a crash, and the kernel frees the rest.
         logging.shutdown()
-        os._exit(0)
+        os._exit(int(self._unreachable))
+
+    async def _watch_sockets(self) -> None:
+        """If the sockets are deleted, stop once that harms no client, or a successor appears."""
+        sockets = self._sockets
+        while sockets.intact:
+            await asyncio.sleep(_WATCH_SECONDS)
+        if self._registry.draining:
+            return
+        self._unreachable = True
+        logs.error(
+            "socket_gone",
+            f"{sockets.path} or its link has been deleted or replaced, so no client can join; this "
+            "broker stops when its clients have left, or when another takes its place",
+        )
+        while self._registry.clients and not sockets.replaced:
+            await asyncio.sleep(_WATCH_SECONDS)
+        if not self._registry.draining:
+            self._stop.set()
 
     def _watch_for_stop(self) -> None:
         def caller_gone() -> None:
@@ -183,9 +208,7 @@ class Daemon:
             capacity=capacity,
             handles=handles,
         )
-        if self._config.ready_fd is not None:
-            with contextlib.suppress(BrokenPipeError), open(self._config.ready_fd, "wb") as pipe:
-                pipe.write(b"\n")
+        _tell_caller(self._config.ready_fd, "\n")
 
     def _fail_if_sticky(self, error: Exception) -> None:
         if isinstance(error, DeviceError) and error.sticky and not self._registry.failure:
@@ -199,7 +222,8 @@ class Daemon:
         self._registry.draining = True
         await self._health.enter_graceful_shutdown()
         clients, loop = self._registry.clients, asyncio.get_running_loop()
-        seconds = 0 if self._config.private else self._config.drain
+        # Leased arenas move to a successor, which counts them, only once this broker has gone.
+        seconds = 0 if self._config.private or self._sockets.replaced else self._config.drain
         message = f"stopping: waiting up to {seconds:g} s for {len(clients)} client(s)"
         logs.info("draining", message, clients=len(clients))
         deadline = loop.time() + seconds

@@ -6,10 +6,12 @@ A device's attributes can claim support that it lacks, and no attribute covers I
 from __future__ import annotations
 
 import ctypes
+import os
 import subprocess
 import sys
 
 from arena_core.address_space import AddressSpace
+from arena_core.children import with_search_paths
 from arena_core.devices import open_device
 from arena_core.devices.base import Device, Segment
 from arena_core.errors import ArenaError
@@ -45,6 +47,7 @@ def _share(device: Device, segment: Segment, read_back: bool) -> str | None:
         text=True,
         timeout=_TIMEOUT_SECONDS,
         cwd="/",
+        env=with_search_paths(os.environ),
     )
     if child.returncode:
         reason = child.stderr.strip().splitlines() or [f"it exited with status {child.returncode}"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import grp
 import os
@@ -27,6 +28,7 @@ class Sockets:
         self.link = addresses.link_path(path)
         self.journals = path.with_name(path.name + ".held")
         self.versions = path.with_name(path.name + ".versions")
+        self._bound: dict[Path, tuple[int, int] | None] = {}  # this broker's sockets
         self._gid = None if group is None else _group_id(group)
         self._prepare_directory(path.parent)
         # gRPC would silently replace a live socket, so a lock is held until this process ends.
@@ -44,7 +46,10 @@ class Sockets:
         for each in (self.path, self.link):
             if os.path.lexists(each) and not stat.S_ISSOCK(each.lstat().st_mode):
                 raise StartupError(f"{each} exists and is not a socket")
-        self.remove_sockets()
+        if _is_listening(self.link):  # a cleaner of old files may have deleted its lock
+            raise StartupError(f"another broker is already serving {path}")
+        for stale in (self.link, self.path):
+            stale.unlink(missing_ok=True)
 
     def _prepare_directory(self, directory: Path) -> None:
         _refuse_planted(directory)
@@ -71,6 +76,7 @@ class Sockets:
             yield
         finally:
             os.umask(before)
+        self._bound[path] = _identity(path)
         if self._gid is not None:
             os.chown(path, -1, self._gid)
             path.chmod(0o660)
@@ -89,9 +95,22 @@ class Sockets:
         listener.listen(socket.SOMAXCONN)
         return listener
 
+    @property
+    def intact(self) -> bool:
+        """Whether both paths still lead to this broker."""
+        return all(_identity(path) == own for path, own in self._bound.items())
+
+    @property
+    def replaced(self) -> bool:
+        """Whether either path now leads to another socket, such as a later broker's."""
+        return any(_identity(path) not in (own, None) for path, own in self._bound.items())
+
     def remove_sockets(self) -> None:
-        self.link.unlink(missing_ok=True)
-        self.path.unlink(missing_ok=True)
+        """Remove this broker's sockets, and none that has taken their place."""
+        while self._bound:
+            path, own = self._bound.popitem()
+            if _identity(path) == own:
+                path.unlink(missing_ok=True)
 
     def remove_all(self) -> None:
         """Remove a private broker's files and log, and their directory if that empties it."""
@@ -100,6 +119,21 @@ class Sockets:
             for suffix in (self.path.suffix + ".lock", ".log"):
                 self.path.with_suffix(suffix).unlink(missing_ok=True)
             self.path.parent.rmdir()
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """A bound socket keeps its inode even once it is deleted, so no later file has the same."""
+    try:
+        found = path.lstat()
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+def _is_listening(link: Path) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as caller:
+        caller.setblocking(False)
+        return caller.connect_ex(str(link)) in (0, errno.EAGAIN)
 
 
 def _require_own(path: Path) -> None:

@@ -13,6 +13,7 @@ from arena_broker.budget.accounts import Account
 from arena_broker.budget.ledger import Ledger
 from arena_core.address_space import AddressSpace
 from arena_core.devices.base import Segment
+from arena_core.growth import Scarcity
 from arena_proto import arena_pb2 as pb
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ class LedgerSource:
     account: Account
     handles: str
     linked: bool
+    scarcity: Scarcity
 
     def __post_init__(self) -> None:
         self.limit, self.merges = self.account.quota, self.handles == "fd"
@@ -46,6 +48,8 @@ class LedgerSource:
         )
         assert grant.segment
         self.in_use[grant.id] = grant.segment
+        if self.merges:
+            self.scarcity.segments_left = self.ledger.descriptors.segments_left
         try:
             yield grant.segment
         except BaseException:

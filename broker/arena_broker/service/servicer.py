@@ -80,7 +80,9 @@ class Service(ClaimCalls, RpcCalls):
         least, wanted = parse_size(request.least), parse_size(request.wanted)
         kind = "private" if request.private else client.handles
         granting = self.registry.ledger.grant(client.account, least, wanted, kind, request.wait)
-        return pb.LeaseSegmentResponse(segment=await self._deliver(client, granting))
+        segment = await self._deliver(client, granting)
+        left = self.registry.ledger.descriptors.segments_left if kind == "fd" else None
+        return pb.LeaseSegmentResponse(segment=segment, segments_left=left)
 
     async def _deliver(self, client: Client, granting: Coroutine[Any, Any, Grant]) -> pb.Segment:
         """Wait for a segment. If the call is cancelled, the client never sees it, so release it."""

@@ -18,6 +18,7 @@ from arena_core._native import Heap
 from arena_core.devices.base import Device, Segment
 from arena_core.engine import Engine
 from arena_core.errors import ArenaError
+from arena_core.growth import Scarcity
 from arena_core.policy import Policy
 from arena_proto import arena_pb2 as pb
 
@@ -65,6 +66,7 @@ class _LeasedSegments:
         self.limit = session.terms.quota
         self.merges = session.terms.handles == pb.HANDLE_KIND_FD
         self.turns: Turns | None = None
+        self.scarcity = Scarcity()
         self._session = session
 
     @contextlib.contextmanager
@@ -72,6 +74,8 @@ class _LeasedSegments:
         request = pb.LeaseSegmentRequest(least=least, wanted=wanted, private=private, wait=wait)
         began = time.monotonic()
         with self._session.acquire(request, pb.LeaseSegmentResponse, wanted) as acquired:
+            if acquired.reply.HasField("segments_left"):
+                self.scarcity.segments_left = acquired.reply.segments_left
             yield acquired.segment
         if turns := self.turns:
             turns.note_lease(max(acquired.segment.size - least, 0), time.monotonic() - began)

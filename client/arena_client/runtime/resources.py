@@ -74,6 +74,17 @@ class Resources:
         holding = self.attachments or self.session.held.ids() or self.engine.mapped()
         return self._life.phase in (Phase.CLOSED, Phase.ENDED) and not holding
 
+    def at_close(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Have closing call it. Return a function that calls it sooner instead, and forgets it."""
+
+        def sooner() -> None:
+            with contextlib.suppress(ValueError):
+                callbacks.remove(callback)
+            callback()
+
+        (callbacks := self.on_close).append(callback)
+        return sooner
+
     def close(self, site: int = 0) -> None:
         """End every block, and give back all segments that no raw view or framework is using."""
         with self.lock:

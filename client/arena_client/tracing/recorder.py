@@ -77,6 +77,8 @@ class Recorder:
             with contextlib.suppress(ArenaError):  # a capture or a failed stream
                 self._runtime.engine.check(self._runtime.site())
         self._finish()
+        with contextlib.suppress(ValueError):
+            self._runtime.resources.on_close.remove(self._finish)
         failure, self._failure = self._failure, None
         if failure:
             raise OSError(failure.errno, failure.strerror, self._sink.path)

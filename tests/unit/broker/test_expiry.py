@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from arena_broker.budget.descriptors import Descriptors
 from arena_broker.budget.ledger import Ledger
 from arena_broker.buffers.store import Buffers
 from arena_broker.clients.link import Links
@@ -34,14 +35,16 @@ def clock():
 async def handlers(clock, folder, device="host", handles="fd"):
     """A broker's handlers in this process, with a time to live of 2 s and one linked client."""
     device, loop = open_device(device), asyncio.get_running_loop()
-    ledger = Ledger(device, 64 * MIB, Counters(), zero=True, trim_wait=0, descriptors=100)
+    ledger = Ledger(
+        device, 64 * MIB, Counters(), zero=True, trim_wait=0, descriptors=Descriptors(1 << 20)
+    )
     listener, link = (socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(2))
     with listener, link:
         listener.bind(str(folder / "link"))
         listener.listen()
         link.connect(listener.getsockname())
         link.setblocking(False)
-        links = Links(listener, 1)
+        links = Links(listener, 1, ledger.descriptors)
         registry = Registry(Config(ttl=2), ledger, links, folder, [handles], lambda: clock.now)
         service = Service(registry, Buffers(ledger, registry.max_quota))
         greeting = await loop.sock_recv(link, limits.PACKET_BYTES)

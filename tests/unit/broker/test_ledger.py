@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 from arena_broker.budget.accounts import Account
+from arena_broker.budget.descriptors import Descriptors
 from arena_broker.budget.journal import Journal
 from arena_broker.budget.ledger import Ledger
 from arena_broker.errors import LimitError, UnknownArenaError, to_status
@@ -44,7 +45,8 @@ def device():
 
 @pytest.fixture
 def ledger(device):
-    return Ledger(device, 100, Counters(), zero=True, trim_wait=30, descriptors=5)
+    descriptors = Descriptors(29, lambda: len(device.existing))  # five are for segments
+    return Ledger(device, 100, Counters(), zero=True, trim_wait=30, descriptors=descriptors)
 
 
 def join(ledger, quota=100, **fields):
