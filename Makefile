@@ -13,7 +13,7 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA \(UMD \)\?Version: *\(
 comma := ,
 
 .PHONY: demo test lint stubs sanitize test-cuda test-models test-operators test-numpy test-install \
-	wheels test-deploy soak bench gpu-check gpu-bench
+	wheels test-deploy test-released soak bench gpu-check gpu-bench
 
 demo: $(VENV)/.demo
 	$(BIN)/arena-broker demo
@@ -57,6 +57,9 @@ wheels:
 
 test-deploy: $(VENV)/.test
 	tests/deploy/run.sh $(BIN)/python
+
+test-released: $(VENV)/.test
+	tests/released/run.sh $(BIN)/python
 
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.faults.soak
