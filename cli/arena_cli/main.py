@@ -6,6 +6,11 @@ import importlib
 import io
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from typing import TextIO
+
+from arena_core.errors import ArenaError
+from arena_core.findings import printable
 
 # Each is a module here with ``main(arguments) -> int``, imported only when it is run.
 _COMMANDS = {
@@ -22,6 +27,7 @@ _COMMANDS = {
     "health": "exit with 0 if the broker is serving",
     "doctor": "check the driver, the extras and both kinds of handle",
 }
+_DRAWING = ("demo", "status", "top", "buffers")  # these write escape sequences of their own
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,18 +42,38 @@ def main(arguments: Sequence[str] | None = None) -> int:
         known = ", ".join(_COMMANDS)
         print(f"arena-broker: {command!r} is not a command; they are {known}", file=sys.stderr)
         return 2
-    from arena_core.errors import ArenaError
-    from arena_core.findings import printable
+    if command == "run":  # the streams are the program's
+        return _run(command, arguments[1:], _Escaping(sys.stderr))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for what the terminal's encoding lacks
+    output = sys.stdout if command in _DRAWING else _Escaping(sys.stdout)
+    with redirect_stdout(output), redirect_stderr(_Escaping(sys.stderr)) as errors:
+        return _run(command, arguments[1:], errors)
 
-    # A terminal shows what its encoding lacks as escapes. Under `run`, it is the program's.
-    if command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+
+def _run(command: str, arguments: Sequence[str], errors: _Escaping) -> int:
     try:
-        status: int = importlib.import_module(f"arena_cli.{command}").main(arguments[1:])
+        status: int = importlib.import_module(f"arena_cli.{command}").main(arguments)
     except (ArenaError, OSError, ValueError) as error:
-        lines = f"arena-broker {command}: {error}".split("\n")
-        print(*map(printable, lines), sep="\n", file=sys.stderr)
+        print(f"arena-broker {command}: {error}", file=errors)
         return 1
     except KeyboardInterrupt:
         return 130
     return status
+
+
+class _Escaping(io.TextIOBase):
+    """A stream that shows control characters, such as those in a file's name, as escapes."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write("\n".join(map(printable, text.split("\n"))))
+        return len(text)
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+    def close(self) -> None:
+        """The stream is not this object's to flush or close when it is collected."""

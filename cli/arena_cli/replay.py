@@ -17,6 +17,7 @@ from arena_client.arena import runtime_of
 from arena_core.sizes import format_size
 
 _JSON_VERSION = 1
+_MOST_WARM_PASSES = 10**9
 _WARM_PASSES = {"lease": 3, "rpc": 0}  # a pass of calls is slow, and growth is little of it
 
 
@@ -143,6 +144,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         options.warm = _WARM_PASSES[options.mode]
     if options.warm < 0:
         parser.error("--warm must not be negative")
+    if options.warm > _MOST_WARM_PASSES:
+        parser.error(f"--warm must be at most {_MOST_WARM_PASSES:,}")
     return options
 
 

@@ -12,6 +12,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
+from arena_core.findings import printable
 from arena_core.sizes import format_size
 from arena_proto import arena_pb2 as pb
 
@@ -104,7 +105,7 @@ def _summary(socket: Path, status: pb.GetStatusResponse) -> list[Text]:
             (f"{status.device.name} ({status.device.model})", "bold"),
             " is ",
             (status.state, "green" if status.state == "serving" else "bold red"),
-            f" on {socket}",
+            printable(f" on {socket}"),
         ),
         Text(
             f"version {status.version}, pid {status.pid}, up {minutes // 60} h {minutes % 60} min, "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -15,6 +16,7 @@ from rich.text import Text
 
 from arena_cli import brokers, tables
 from arena_core.errors import ArenaError
+from arena_core.findings import printable
 from arena_proto import arena_pb2 as pb
 
 
@@ -25,8 +27,8 @@ def main(arguments: Sequence[str]) -> int:
     )
     parser.add_argument("--count", type=int, metavar="N", help="print N frames, then stop")
     options = parser.parse_args(arguments)
-    if options.count is not None and options.count < 1:
-        parser.error("--count must be at least 1")
+    if options.count is not None and not 1 <= options.count <= sys.maxsize:
+        parser.error(f"--count must be at least 1, and at most {sys.maxsize}")
     brokers.find(options.socket, private=True)  # with nothing to watch, say so and stop
     latest: dict[Path, pb.GetStatusResponse] = {}
     console, failed = tables.console(), False
@@ -54,11 +56,11 @@ def _views(
             try:
                 now = latest[socket] = brokers.status_of(socket, timeout)
             except ArenaError as error:
-                yield Text(str(error), "bold red")
+                yield Text(printable(str(error)), "bold red")
                 continue
             yield tables.broker_view(socket, now, width, step_rates(before, now) if before else {})
     except ArenaError as error:
-        yield Text(str(error), "bold red")
+        yield Text(printable(str(error)), "bold red")
 
 
 def step_rates(before: pb.GetStatusResponse, now: pb.GetStatusResponse) -> dict[int, float]:

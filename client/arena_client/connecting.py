@@ -26,6 +26,7 @@ from arena_proto.addresses import socket_path
 
 _log = logging.getLogger("arena")
 
+_LONGEST_TIMEOUT = 1e6  # seconds; poll() takes milliseconds as a 32-bit number
 _MODES = {"lease": pb.MODE_LEASE, "rpc": pb.MODE_RPC}
 _POISONS: dict[object, pb.Poison.ValueType] = {
     None: pb.POISON_UNSPECIFIED,
@@ -77,7 +78,7 @@ def connect(
     """
     environ = os.environ
     request = open_request(name, mode, quota, poison, debug, quarantine, environ)
-    timeout = _seconds(timeout, "timeout", environ, 5.0)
+    timeout = min(_seconds(timeout, "timeout", environ, 5.0), _LONGEST_TIMEOUT)
     if not timeout:
         raise ValueError("timeout must be more than 0")
     if address is not None and device is not None:

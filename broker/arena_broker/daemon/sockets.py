@@ -156,6 +156,8 @@ def _group_id(group: str) -> int:
         gid = int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
     except KeyError:
         raise StartupError(f"there is no group called {group!r}") from None
+    if gid >= (1 << 32) - 1:
+        raise StartupError(f"--group {group} is too large to be a group's number")
     if os.geteuid() and gid not in (os.getegid(), *os.getgroups()):
         raise StartupError(f"--group {group}: the broker's user is not in that group")
     return gid

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 
 from arena_client.transport.errors import NoAnswerError, to_exception
 from arena_client.transport.forks import gate
@@ -20,8 +21,11 @@ from arena_core.errors import ArenaError, BrokerUnavailableError
 from arena_proto import addresses, arena_pb2_grpc, limits, link_pb2
 
 Reply = TypeVar("Reply")
+Packet = TypeVar("Packet", bound=Message)
 
 _MOST_DESCRIPTORS = 3  # in one packet: an arena's notices, lock and counters
+_TO_START_GRPC = 8
+_NO_DESCRIPTORS = "this process has no file descriptors left; raise `ulimit -n`"
 
 
 def open_link(path: Path, timeout: float) -> socket.socket:
@@ -49,6 +53,16 @@ def method_for(reply: type) -> str:
     return reply.__name__.removesuffix("Response")
 
 
+def _require_descriptors(count: int) -> None:
+    """Short of descriptors, gRPC aborts the process, or reports that the broker has gone."""
+    try:
+        with contextlib.ExitStack() as trial:
+            for _ in range(count):
+                trial.enter_context(socket.socket(socket.AF_UNIX))
+    except OSError:
+        raise ArenaError(_NO_DESCRIPTORS) from None
+
+
 def _leak(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
@@ -65,7 +79,7 @@ class Channel:
             self._link = open_link(path, timeout)
             gate.watched.add(self)
         try:  # outside the gate, so that a stopped broker holds up no fork
-            greeting = link_pb2.Greeting.FromString(self._receive()[0])
+            greeting = self._receive(link_pb2.Greeting)[0]
             if greeting.refusal:
                 raise ArenaError(f"the broker refused the connection: {greeting.refusal}")
         except BaseException:
@@ -82,6 +96,7 @@ class Channel:
             if self._closed:
                 raise self._gone()
             if main not in self._stubs:
+                _require_descriptors(1 if self._stubs else _TO_START_GRPC)
                 channel = grpc.insecure_channel(
                     addresses.grpc_target(self.path), addresses.GRPC_OPTIONS
                 )
@@ -129,8 +144,7 @@ class Channel:
             except OSError:
                 raise self._gone() from None
             while True:
-                packet, fds = self._receive()
-                answer = link_pb2.Fetched.FromString(packet)
+                answer, fds = self._receive(link_pb2.Fetched)
                 if answer.request == request:
                     break
                 for late in fds:
@@ -140,10 +154,10 @@ class Channel:
         if len(fds) < (_MOST_DESCRIPTORS if request.files else 1):
             for fd in fds:
                 os.close(fd)
-            raise ArenaError("this process has no file descriptors left; raise `ulimit -n`")
+            raise ArenaError(_NO_DESCRIPTORS)
         return fds
 
-    def _receive(self) -> tuple[bytes, list[int]]:
+    def _receive(self, kind: type[Packet]) -> tuple[Packet, list[int]]:
         fds = array.array("i")
         room = socket.CMSG_LEN(_MOST_DESCRIPTORS * fds.itemsize)
         try:  # socket.recv_fds drops its flags, so a program started meanwhile would inherit these
@@ -158,7 +172,12 @@ class Channel:
             raise self._gone()
         for _, _, data in extras:
             fds.frombytes(data)
-        return packet, list(fds)
+        try:
+            return kind.FromString(packet), list(fds)
+        except DecodeError:
+            for fd in fds:
+                os.close(fd)
+            raise NoAnswerError(f"what listens at {self.path} does not speak as a broker") from None
 
     def end_calls(self) -> None:
         """Fail the calls in progress, and all later ones. The link stays open."""

@@ -22,7 +22,7 @@ class Counting:
         return getattr(self._reports, name)
 
 
-def test_keeping_many_arrays_does_not_search_once_for_each(host, mode, monkeypatch):
+def test_keeping_many_arrays_does_not_search_once_for_each(host, monkeypatch):
     finders, finder = [], kept_arrays._Finder
 
     def counted(reports):
@@ -30,7 +30,7 @@ def test_keeping_many_arrays_does_not_search_once_for_each(host, mode, monkeypat
         return finder(finders[-1])
 
     monkeypatch.setattr(kept_arrays, "_Finder", counted)
-    with host.connect(mode=mode) as arena:
+    with host.connect() as arena:
         with arena.scope() as scope:
             storages = [arena.empty(4) for _ in range(600)]
             views, foreign = [each.numpy()[1:] for each in storages], [np.ones(1)] * 600
@@ -42,10 +42,9 @@ def test_keeping_many_arrays_does_not_search_once_for_each(host, mode, monkeypat
             scope.keep([foreign, views[1:]])
         assert [each.alive for each in storages] == [False] + [True] * 599
         assert finders[-1].searches <= kept_arrays._SEARCHES + 2
-        if mode == "lease":
-            with arena.use("numpy"), arena.scope(reclaim=True) as scope:
-                scope.keep([np.empty(4) for _ in range(600)])
-            assert finders[-1].searches == 0
+        with arena.use("numpy"), arena.scope(reclaim=True) as scope:
+            scope.keep([np.empty(4) for _ in range(600)])
+        assert finders[-1].searches == 0
 
 
 def test_live_blocks_come_in_pieces_that_miss_none():

@@ -12,6 +12,7 @@ import pytest
 import arena_client as ac
 from arena_broker.daemon.sockets import Sockets
 from arena_broker.errors import StartupError
+from arena_client.tracing.recorder import Recorder
 from arena_core.children import with_search_paths
 from tests.support import programs
 from tests.support.brokers import Broker, eventually
@@ -19,7 +20,7 @@ from tests.support.brokers import Broker, eventually
 
 def wipe(broker):
     for path in broker.directory.glob("broker.sock*"):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 
 def test_a_broker_whose_sockets_are_deleted_serves_on_until_a_successor_takes_over(cleanup):
@@ -78,7 +79,7 @@ def test_hooks_and_recordings_that_have_ended_leave_nothing(host, tmp_path):
         before, calls = len(callbacks), []
         for _ in range(100):
             arena.register_host_access_sync(lambda: calls.append("unregistered"))()
-        ac.record(arena, tmp_path / "trace.csv").close()
+        Recorder(arena._runtime, tmp_path / "trace.csv").close()
         assert len(callbacks) == before
         unregister = arena.register_host_access_sync(lambda: calls.append("registered"))
     unregister()
@@ -119,4 +120,4 @@ def test_spawn_gives_the_cause_when_no_file_can_be_written(job):
     with pytest.raises(ac.ArenaError, match=r"File too large; check its `ulimit -f`"):
         job.run("ac.spawn('host', '64MiB').zeros(1)")
     with pytest.raises(ac.BrokerUnavailableError, match=r"did not start: .*capacity"):
-        job.run("ac.spawn('host', '200TiB')")
+        job.run("ac.spawn('host', '60TiB')")

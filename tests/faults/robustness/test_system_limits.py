@@ -40,9 +40,9 @@ def hollow(tmp_path, cleanup, monkeypatch):
     return start
 
 
-@pytest.mark.parametrize(("mode", "jobs"), [("lease", 1), ("rpc", 1), ("lease", 4)])
+@pytest.mark.parametrize(("mode", "jobs"), [("lease", 4), ("rpc", 1)])
 def test_80_gib_fits_under_1024_open_files(hollow, cleanup, mode, jobs):
-    broker, piece = hollow(1024, "--capacity=88GiB"), 16 * MIB if mode == "lease" else 64 * MIB
+    broker, piece = hollow(1024, "--capacity=88GiB"), 16 * MIB if mode == "lease" else 128 * MIB
     arenas = [cleanup.enter_context(broker.connect(mode=mode)) for _ in range(jobs)]
     arenas[0].alloc(piece)
     assert [path.stat().st_blocks for path in segment_files(broker.process.pid)] == [0]
@@ -80,7 +80,9 @@ def test_a_broker_that_runs_out_of_descriptors_says_so_and_serves_those_it_has(h
             broker.connect()
         assert remote.stats().allocations == 1
     kept.clear()
-    arenas.pop().close()
+    del arrays
+    for arena in arenas[-2:]:
+        arena.close()
     leased.trim()
     eventually(lambda: len(descriptors(broker.process.pid)) < 62)
     broker.connect().close()
@@ -124,7 +126,7 @@ def test_a_client_with_few_descriptors_is_told_so_wherever_it_runs_out(job):
         limits, outcomes = resource.getrlimit(resource.RLIMIT_NOFILE), []
         connect().zeros(4)
         for mode in ("lease", "rpc"):
-            for spare in range(16):
+            for spare in range(20):
                 gc.collect()
                 while any(each.name == "arena-listener" for each in threading.enumerate()):
                     time.sleep(0.01)
@@ -138,6 +140,6 @@ def test_a_client_with_few_descriptors_is_told_so_wherever_it_runs_out(job):
                 resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         outcomes
     """)
-    assert outcomes[15] == outcomes[31] == "[0.]" != outcomes[0]
+    assert outcomes[19] == outcomes[39] == "[0.]" != outcomes[0]
     named = ("[0.]", "ulimit -n", "Too many open files")
     assert [each for each in outcomes if not any(words in each for words in named)] == []

@@ -244,6 +244,12 @@ def test_the_link(host):
                 link_pb2.Fetch(files=False).SerializeToString(),
                 link_pb2.Fetch(segment_id=ids[0]).SerializeToString(),
                 link_pb2.Fetch(segment_id=rng.choice(ids)).SerializeToString(),
+                link_pb2.Fetch(
+                    watch={
+                        "name": rng.choice(["w", "", "\x1b", "x" * 999]),
+                        "newer_than": rng.choice(EDGES),
+                    }
+                ).SerializeToString(),
             ]
             reads = rng.random() < 0.8
             # The broker may hang up on a peer that asks without reading the answers.
