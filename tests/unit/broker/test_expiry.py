@@ -13,6 +13,7 @@ import pytest
 
 from arena_broker.budget.descriptors import Descriptors
 from arena_broker.budget.ledger import Ledger
+from arena_broker.buffers.numbering import Numbering
 from arena_broker.buffers.store import Buffers
 from arena_broker.clients.link import Links
 from arena_broker.clients.registry import Registry
@@ -46,7 +47,7 @@ async def handlers(clock, folder, device="host", handles="fd"):
         link.setblocking(False)
         links = Links(listener, 1, ledger.descriptors)
         registry = Registry(Config(ttl=2), ledger, links, folder, [handles], lambda: clock.now)
-        service = Service(registry, Buffers(ledger, registry.max_quota))
+        service = Service(registry, Buffers(ledger, registry.max_quota, Numbering(None)))
         greeting = await loop.sock_recv(link, limits.PACKET_BYTES)
         service.ticket = link_pb2.Greeting.FromString(greeting).ticket
         yield service
