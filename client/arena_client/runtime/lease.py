@@ -33,9 +33,10 @@ class LeaseRuntime(Runtime):
 
     @classmethod
     def open(cls, session: Session, device: Device, policy: Policy) -> LeaseRuntime:
+        alarm = Alarm()  # first, so that its failure leaves no engine to close
         log, source = FindingsLog(), _LeasedSegments(session)
         engine = Engine(device, source, policy, log.name_holder)
-        resources = Resources(session, engine, Alarm())
+        resources = Resources(session, engine, alarm)
         turns = Turns(session, engine)
         engine.turns = source.turns = turns
         session.claims.on_notice.append(turns.hear)

@@ -27,7 +27,8 @@ class Alarm:
         os.eventfd_write(self.fd, 1)
 
     def __del__(self) -> None:
-        self._file.close()
+        if hasattr(self, "_file"):  # opening it can fail
+            self._file.close()
 
 
 class Attached(Protocol):

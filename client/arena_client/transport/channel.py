@@ -24,7 +24,7 @@ Reply = TypeVar("Reply")
 Packet = TypeVar("Packet", bound=Message)
 
 _MOST_DESCRIPTORS = 3  # in one packet: an arena's notices, lock and counters
-_TO_START_GRPC = 8
+_TO_OPEN = 12  # descriptors: gRPC's own, and then the arena's
 _NO_DESCRIPTORS = "this process has no file descriptors left; raise `ulimit -n`"
 
 
@@ -96,7 +96,7 @@ class Channel:
             if self._closed:
                 raise self._gone()
             if main not in self._stubs:
-                _require_descriptors(1 if self._stubs else _TO_START_GRPC)
+                _require_descriptors(1 if self._stubs else _TO_OPEN)
                 channel = grpc.insecure_channel(
                     addresses.grpc_target(self.path), addresses.GRPC_OPTIONS
                 )

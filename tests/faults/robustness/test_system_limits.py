@@ -141,5 +141,6 @@ def test_a_client_with_few_descriptors_is_told_so_wherever_it_runs_out(job):
         outcomes
     """)
     assert outcomes[19] == outcomes[39] == "[0.]" != outcomes[0]
+    assert "Traceback" not in job.stderr
     named = ("[0.]", "ulimit -n", "Too many open files")
     assert [each for each in outcomes if not any(words in each for words in named)] == []
