@@ -35,7 +35,7 @@ def test_the_figures_on_every_back_end(replay, write, broker, mode, driver_contr
         assert result["rpcs_by_step"][0] > 0 == result["rpcs_by_step"][-1]
         assert result["warm_ns_per_operation"] > 0
     else:
-        assert result["rpcs_by_step"][-1] == 4 + 2
+        assert result["rpcs_by_step"][-1] == 2 + 2  # its two frees go with those calls
         assert result["warm_ns_per_operation"] is None
 
 
