@@ -7,6 +7,7 @@ that it may have, so the values that the program's line names are searched for t
 from __future__ import annotations
 
 import ast
+import ctypes
 import re
 import sys
 import traceback
@@ -105,6 +106,18 @@ def _numbers(values: Iterable[Any], depth: int) -> Iterator[Any]:
         elif kind.__module__.startswith("pandas") and kind.__name__ in ("Series", "DataFrame"):
             columns = [value] if value.ndim == 1 else [column for _, column in value.items()]
             yield from _numbers((column.to_numpy() for column in columns), 0)
+        elif kind is getattr(sys.modules.get("torch"), "Tensor", None) and _is_readable(value):
+            # Tensor.numpy() would forbid resizing the tensor from then on.
+            data = ctypes.string_at(value.data_ptr(), value.numel() * value.element_size())
+            yield np.frombuffer(data, f"f{value.element_size()}")
+
+
+def _is_readable(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    if not tensor.is_cpu or tensor.layout != torch.strided or not tensor.is_contiguous():
+        return False
+    is_float = tensor.dtype in (torch.float32, torch.float64)
+    return bool(is_float and tensor.numel() <= _MOST_ELEMENTS and tensor.data_ptr())
 
 
 def _suspects(array: Any, text: str | None) -> list[int]:

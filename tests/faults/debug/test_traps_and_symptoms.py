@@ -97,6 +97,19 @@ def test_printed_poison_is_traced_and_other_nans_are_not(tmp_path):
     assert (done.returncode, named) == (3, marked), done.stderr
 
 
+def test_an_unwritten_array_is_traced_through_pytorch(tmp_path):
+    pytest.importorskip("torch")
+    source = """
+        import torch
+        batch = np.empty(64, np.float32)  # allocated
+        scaled = torch.from_numpy(batch) * 2  # used
+        loss = scaled.sum()
+        print(f"loss {loss.item():.3f}")
+        """
+    done, named, marked = check(tmp_path, source)
+    assert (done.returncode, named) == (3, marked), done.stderr
+
+
 def test_an_index_error_from_an_unwritten_index_is_traced(tmp_path):
     source = """
         index = np.empty(5, np.int32)  # allocated
