@@ -42,9 +42,8 @@ class Check:
 
 
 _ARITHMETIC = "frameworks/cuda/test_arithmetic.py"
-_THE_REST = (
-    "not (test_arithmetic.py or test_hooks.py or test_programs.py or test_operator_checks.py)"
-)
+_NAMED = "arithmetic hooks programs operator_checks watch"
+_THE_REST = " and ".join(f"not test_{name}.py" for name in _NAMED.split())
 
 # Outside tests/contract and tests/frameworks/cuda, a check runs only tests that are marked `gpu`.
 CHECKS = [
@@ -58,6 +57,7 @@ CHECKS = [
     Check("pause", "contract/test_pause.py"),
     Check("turns", "contract/test_turns.py frameworks/cuda/test_turns.py"),
     Check("operator-checks", "frameworks/cuda/test_operator_checks.py"),
+    Check("watch", "frameworks/cuda/test_watch.py", seconds=600),
     Check("contract", "contract", seconds=900),
     Check("hooks", "frameworks/cuda/test_hooks.py frameworks/numpy/test_interchange.py"),
     Check("demo", "unit/cli/test_demo.py"),

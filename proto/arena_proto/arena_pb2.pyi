@@ -1193,6 +1193,7 @@ class LeaseSegmentRequest(google.protobuf.message.Message):
     WANTED_FIELD_NUMBER: builtins.int
     PRIVATE_FIELD_NUMBER: builtins.int
     WAIT_FIELD_NUMBER: builtins.int
+    COUNTED_FIELD_NUMBER: builtins.int
     token: builtins.str
     least: builtins.int
     wanted: builtins.int
@@ -1200,6 +1201,8 @@ class LeaseSegmentRequest(google.protobuf.message.Message):
     private: builtins.bool
     wait: builtins.bool
     """if the budget is short, ask other clients for idle segments first"""
+    counted: builtins.bool
+    """with private, on a GPU too: the client has the memory from another allocator"""
     def __init__(
         self,
         *,
@@ -1208,8 +1211,9 @@ class LeaseSegmentRequest(google.protobuf.message.Message):
         wanted: builtins.int = ...,
         private: builtins.bool = ...,
         wait: builtins.bool = ...,
+        counted: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["least", b"least", "private", b"private", "token", b"token", "wait", b"wait", "wanted", b"wanted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counted", b"counted", "least", b"least", "private", b"private", "token", b"token", "wait", b"wait", "wanted", b"wanted"]) -> None: ...
 
 global___LeaseSegmentRequest = LeaseSegmentRequest
 

@@ -73,7 +73,9 @@ class Service(ClaimCalls, RpcCalls):
         self.registry.require_device()
         if client.rpc_arena:
             raise ArenaError("LeaseSegment is for an arena in lease mode")
-        if request.private and not self.registry.ledger.device.host_addressable:
+        if request.private and not (
+            request.counted or self.registry.ledger.device.host_addressable
+        ):
             raise ValueError("private pages exist on the host device only")
         if not request.least:
             raise ValueError("a segment cannot be empty")

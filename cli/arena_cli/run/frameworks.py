@@ -15,7 +15,7 @@ from arena_cli.run.arenas import HOST, Arenas
 from arena_cli.run.feature import Feature
 from arena_cli.run.gpus import torch_has_gpu
 from arena_client import frameworks
-from arena_client.frameworks.torch import cpu, cuda
+from arena_client.frameworks.torch import cpu, cuda, watch
 from arena_client.runtime.lease import LeaseRuntime
 
 _log = logging.getLogger("arena")
@@ -39,11 +39,13 @@ class Frameworks:
         environ: Mapping[str, str],
         *,
         host_chosen: bool,
+        watching: bool = False,
     ) -> None:
         self._arenas = arenas
         self._features = features
         self._environ = environ
         self._host_chosen = host_chosen
+        self._watching = watching
         self._notes: dict[str, str] = {}
         self._on_host: dict[str, Callable[[LeaseRuntime], None]] = {}  # how each was installed
         self._cpu_tensors_unserved = False
@@ -113,7 +115,7 @@ class Frameworks:
 
     def _hook_torch_on_gpus(self, find: Callable[[int], LeaseRuntime]) -> None:
         self._arenas.require_served(on_gpu=True)
-        cuda.install().find = find
+        (watch.install() if self._watching else cuda.install()).find = find
 
     def _hook_torch_on_host(self) -> None:
         self._hook_on_host("PyTorch", cpu.install)

@@ -74,7 +74,11 @@ class Process:
             options, os.environ, self._features, workspace, found=self._found, opened=self._check_in
         )
         self.frameworks = Frameworks(
-            self._arenas, self._features, os.environ, host_chosen=options.device == HOST
+            self._arenas,
+            self._features,
+            os.environ,
+            host_chosen=options.device == HOST,
+            watching=options.watch,
         )
         self._poison_warning = _PoisonWarning()
         logging.getLogger("arena").addFilter(self._poison_warning)

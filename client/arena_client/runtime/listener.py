@@ -13,6 +13,7 @@ import os
 import select
 import threading
 from abc import ABC, abstractmethod
+from typing import Protocol
 
 from arena_client.lifecycle import Event, Link, Phase
 from arena_client.runtime.resources import Resources
@@ -25,9 +26,20 @@ _RETRY_MS = 100
 _PARK_SECONDS = 2.0
 
 
+class Cache(Protocol):
+    """Another allocator's memory, which the arena's account counts."""
+
+    def settle(self) -> None:
+        """Stop counting what the allocator has released."""
+
+    def trim(self) -> None:
+        """Have it release its idle memory."""
+
+
 class Listener(ABC):
     def __init__(self, resources: Resources, *more_alarms: int) -> None:
         self.resources = resources
+        self.caches: list[Cache] = []
         self.thread = threading.Thread(target=self._listen, name="arena-listener", daemon=True)
         self._session = resources.session
         self._life = resources.session.life
@@ -104,6 +116,8 @@ class Listener(ABC):
             resources.close()
         resources.release_unused()
         if not resources.released:
+            for cache in self.caches:
+                cache.settle()
             self._session.reconcile()
             self._session.claims.attend()
 
@@ -122,5 +136,7 @@ class Listener(ABC):
                 self._broker_gone(f"the broker at {self._session.path} has gone away")
             return
         if wanted and self._life.open:
+            for cache in self.caches:
+                cache.trim()
             with contextlib.suppress(ArenaError):
                 self.resources.engine.trim(wanted, spare_reserved=True)

@@ -29,6 +29,7 @@ enum BlockFlag : u16 {
   kRemnant = 1 << 9,       // not a block: the start of one, kept for a late free
   kDetailed = 1 << 10,     // its Detail was written
   kStreamOwned = 1 << 11,  // a framework's on CUDA: once freed, it still belongs to its stream
+  kForeign = 1 << 12,      // another allocator placed it, so it has no node
 };
 
 struct ScopeLabel {

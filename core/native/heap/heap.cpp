@@ -142,6 +142,11 @@ std::optional<bool> Heap::drop_address(u64 address, SiteId site) {
   return !heap_.inert && disown(slot, site);
 }
 
+bool Heap::has_news() {
+  const HeapLock lock(heap_);
+  return needs_attention();
+}
+
 bool Heap::has_findings() {
   const HeapLock lock(heap_);
   return !heap_.inert && heap_.sanitizer && heap_.sanitizer->has_findings();

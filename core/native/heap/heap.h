@@ -8,6 +8,7 @@
 
 #include "heap/captures.h"
 #include "heap/checks.h"
+#include "heap/foreign.h"
 #include "heap/growth.h"
 #include "heap/ranges.h"
 #include "heap/reports.h"
@@ -43,6 +44,7 @@ class Heap {
   Ranges ranges{heap_};
   Captures captures{heap_};
   Checks checks{heap_};
+  Foreign foreign{heap_};
   Growth growth{heap_};
   Reports reports{heap_};
 
@@ -72,6 +74,7 @@ class Heap {
   void collect();                 // recycles the dead blocks whose streams have finished
   int take_device_error();
   bool has_findings();
+  bool has_news();  // as Placed::attention, for a block that another allocator has placed
 
   // Ends every block but the frameworks', and returns what views and frameworks still hold.
   std::vector<Span> close(SiteId site);

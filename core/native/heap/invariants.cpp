@@ -62,7 +62,7 @@ void HeapState::assert_invariants() {
     ARENA_HOLDS(block.list < kFirstScopeList ||
                 (live && scopes[block.list - kFirstScopeList].serial));
     if (!live) return;
-    if (block.size) {
+    if (block.size && !(block.flags & kForeign)) {
       const Span whole = pool.span(block.node);
       ARENA_HOLDS(whole.begin <= block.address && block.address + block.size <= whole.end);
     }
@@ -77,7 +77,7 @@ void HeapState::assert_invariants() {
   ARENA_HOLDS(sums.survivors == counters->survivors);
   ARENA_HOLDS(sums.quarantined_bytes == counters->quarantined_bytes);
   ARENA_HOLDS(held == holders && addressed == by_address.size());
-  u64 placed = pool.placement().assert_invariants();
+  u64 placed = foreign_bytes + pool.placement().assert_invariants();
   for (const Span gap : pool.gaps().all()) placed -= gap.size();
   ARENA_HOLDS(counters->reserved_bytes == (pool.paused() ? 0 : placed));
 }

@@ -85,6 +85,12 @@ class Hook {
     return last.has_value();
   }
 
+  // For a block that another allocator places: its call site, and then what it leaves to be read.
+  SiteId caller() const { return owner_.sites ? site() : 0; }
+  void attend() const {
+    if (owner_.sites && heap.has_news()) collect_findings();
+  }
+
   bool serves(nanobind::handle arena) const { return arena_.is(arena); }
 
  private:

@@ -2,43 +2,28 @@
 //
 // PyTorch passes no context and never releases an allocator, so the state here is global and is
 // never destroyed. Everything rare goes to callbacks from arena_client/frameworks/torch/cuda.py.
-#include <cxxabi.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 
-#include "hook.h"
+#include "torch_cuda.h"
 #include "torch_cuda_figures.h"
 
 namespace nb = nanobind;
 
-struct CUstream_st;
-
 namespace arena {
 namespace {
 
-using PoolId = std::pair<unsigned long long, unsigned long long>;
-using DeviceIndex = std::int8_t;
-
-constexpr int kMaxDevices = 128;
-constexpr Stream kLegacyStream = 1, kPerThreadStream = 2;
 constexpr int kDeviceToDevice = 3;  // a cudaMemcpyKind
 
-// Enough of c10's types to call it without linking to PyTorch.
-struct SourceLocation {
-  const char *function, *file;
-  u32 line;
-};
+// c10::Device, declared here so that nothing links to PyTorch.
 struct CudaDevice {
   explicit CudaDevice(int device) : index(device) {}
   std::int8_t type = 1;
   DeviceIndex index;
 };
-constexpr size_t kErrorBytes = 1024;  // several times the size of c10::OutOfMemoryError
 
 // Symbols of PyTorch and the CUDA runtime, or null where frameworks/torch/symbols.py found none.
-struct {
-  void (*construct_error)(void* error, SourceLocation, std::string message);
-  std::type_info* error_type;
+struct : TorchErrors {
   bool (*profiling)();
   void (*report_usage)(void*, std::int64_t change, size_t in_use, size_t reserved, CudaDevice);
   void (*report_refusal)(std::int64_t size, size_t in_use, size_t reserved, CudaDevice);
@@ -96,22 +81,6 @@ u64 call_or_print(nb::handle callback, Args... args) {
   }
 }
 
-Stream handle_of(CUstream_st* stream) {
-  const Stream handle = reinterpret_cast<Stream>(stream);
-  return handle <= kPerThreadStream ? kLegacyStream : handle;
-}
-
-[[noreturn]] void throw_to_torch(const Refusal& refusal) {
-  if (!refusal.out_of_memory) throw std::runtime_error("arena-broker: " + refusal.message);
-  // Libraries that look for a batch size that fits match these first words.
-  const std::string message = "CUDA out of memory. arena-broker: " + refusal.message;
-  if (!torch.construct_error) throw std::runtime_error(message);
-  void* error = abi::__cxa_allocate_exception(kErrorBytes);
-  torch.construct_error(error, {__func__, __FILE__, __LINE__}, message);
-  abi::__cxa_throw(error, torch.error_type,
-                   [](void* thrown) { static_cast<std::exception*>(thrown)->~exception(); });
-}
-
 Hook* hook_for(int device) {
   Entry* entry = state.serving[device].load(std::memory_order_acquire);
   return entry && entry->hook.heap.usable() ? &entry->hook : nullptr;
@@ -153,11 +122,6 @@ void announce(void* pointer, size_t size, int device, CUstream_st* stream) {
   }
 }
 
-int checked(int device) {
-  if (device < 0 || device >= kMaxDevices) throw nb::value_error("there is no such GPU");
-  return device;
-}
-
 nb::capsule connect_torch(nb::dict symbols, std::array<nb::object, 9> given) {
 #define FIND(name) torch.name = decltype(torch.name)(nb::cast<u64>(symbols[#name]))
   FIND(construct_error), FIND(error_type), FIND(profiling), FIND(report_usage);
@@ -175,7 +139,7 @@ void serve_torch(int device, nb::object arena, nb::object make_room) {
     entry = new Entry{{std::move(arena), std::move(make_room), Space::kShared}, state.newest};
     state.newest = entry;
   }
-  state.serving[checked(device)] = entry;
+  state.serving[checked_device(device)] = entry;
 }
 
 }  // namespace
@@ -184,7 +148,7 @@ void bind_torch_hook(nb::module_& module) {
   module.def("connect_torch", connect_torch).def("serve_torch", serve_torch);
   module.def("trace_torch", [](bool on) { state.tracing = on; });
   module.def("torch_figures", [](int device, bool reset_peaks, bool reset_totals) {
-    return figures[checked(device)].read(reset_peaks, reset_totals);
+    return figures[checked_device(device)].read(reset_peaks, reset_totals);
   });
 }
 
@@ -205,7 +169,7 @@ void* arena_torch_alloc(size_t size, int device, CUstream_st* stream) {
       }
       call_or_print(callbacks.refused, device, size, u64(stream));
     }
-    throw_to_torch(refusal);
+    torch.raise(refusal);
   }
 }
 
@@ -255,7 +219,7 @@ void arena_torch_enable_peer_access(void* allocator, DeviceIndex device, DeviceI
   try {
     call(callbacks.peer_enabled, int{device}, int{owner});
   } catch (const Refusal& refusal) {
-    throw_to_torch(refusal);
+    torch.raise(refusal);
   }
 }
 

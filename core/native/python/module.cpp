@@ -76,6 +76,7 @@ NB_MODULE(_native, module) {
   bind_numpy_hook(module);
   bind_torch_hook(module);
   bind_torch_cpu_hook(module);
+  bind_torch_watch(module);
   module.def("dlpack_source", dlpack_source);
   nb::class_<Sites>(module, "Sites")
       .def(nb::init<Sites::Prefixes, Sites::Prefixes, Sites::Prefixes>())

@@ -99,5 +99,6 @@ void bind_termination(nanobind::module_& module);
 void bind_numpy_hook(nanobind::module_& module);
 void bind_torch_hook(nanobind::module_& module);
 void bind_torch_cpu_hook(nanobind::module_& module);
+void bind_torch_watch(nanobind::module_& module);
 
 }  // namespace arena

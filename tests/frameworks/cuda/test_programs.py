@@ -29,4 +29,5 @@ def test_what_only_pytorchs_allocator_can_do_is_turned_off_with_one_warning(run_
     assert run_case(case, "stock", timeout=280).value is True
     done = run_case(case, "debug", timeout=280)
     assert done.value is False
-    assert sum(UNAVAILABLE[name] in line for line in done.stderr.splitlines()) == 1, done.stderr
+    warnings = [line for line in done.stderr.splitlines() if UNAVAILABLE[name] in line]
+    assert len(warnings) == 1 and "run --watch" in warnings[0], done.stderr

@@ -8,5 +8,13 @@ from arena_cli.run.features.memory_checks import MemoryChecks
 from arena_cli.run.features.operators import Operators
 from arena_cli.run.features.steering import Steering
 from arena_cli.run.features.turns import TakingTurns
+from arena_cli.run.features.watching import Watching
 
-FEATURES: tuple[type[Feature], ...] = (Steering, MemoryChecks, Operators, CallSites, TakingTurns)
+FEATURES: tuple[type[Feature], ...] = (
+    Steering,
+    MemoryChecks,
+    Operators,
+    CallSites,
+    TakingTurns,
+    Watching,
+)

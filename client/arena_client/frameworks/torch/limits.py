@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 _log = logging.getLogger("arena")
 
+_REMEDY = "`arena-broker run --watch` keeps PyTorch's own allocator, which has no such limit"
 _NO_SHARING = (
     "CUDA tensors cannot be sent to another process; send tensor.cpu(), or use arena.publish()"
 )
@@ -21,7 +22,7 @@ _NO_POOLS = "torch.cuda.MemPool is unavailable: tensors stay in the arena, and a
 
 @functools.cache
 def warn(message: str) -> None:
-    _log.warning("under the PyTorch hook, %s", message)
+    _log.warning("under the PyTorch hook, %s (%s)", message, _REMEDY)
 
 
 def install(torch: Any) -> None:
@@ -59,7 +60,7 @@ def _turn_off_pools(torch: Any) -> None:
 
 def _refuse_sharing(*args: object, **keywords: object) -> NoReturn:
     warn(_NO_SHARING)  # a queue pickles on a thread of its own, where an exception is easy to miss
-    raise RuntimeError(f"arena-broker: {_NO_SHARING}")
+    raise RuntimeError(f"arena-broker: {_NO_SHARING} ({_REMEDY})")
 
 
 def turn_off_cudnn_autotuning(torch: Any, warning: str) -> None:
