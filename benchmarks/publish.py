@@ -52,6 +52,8 @@ def main() -> int:
     parser.add_argument("file", type=Path, metavar="FILE", help="a file under results/")
     try:
         results = Results.read(parser.parse_args().file)
+        for name in results.failures:  # whose sections are incomplete
+            results.sections.pop(name, None)
         publish(results, ROOT / "docs")
     except (OSError, ValueError) as error:
         parser.exit(1, f"{error}\n")

@@ -52,7 +52,9 @@ class Results:
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         text = json.dumps({"version": VERSION, **asdict(self)}, indent=1, ensure_ascii=False)
-        path.write_text(text + "\n", encoding="utf-8")
+        draft = path.with_name(f"{path.name}.draft")  # so that a killed run leaves a whole file
+        draft.write_text(text + "\n", encoding="utf-8")
+        draft.replace(path)
 
     @classmethod
     def read(cls, path: Path) -> "Results":

@@ -1,6 +1,6 @@
 """Allocation on a GPU, beside the other pools."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import arena_client as ac
 from arena_core.devices.cuda.device import CudaDevice
@@ -62,7 +62,7 @@ _PEERS: dict[str, Callable[[int], Pool]] = {
 }
 
 
-def run(scale_name: str = "full") -> list[Row]:
+def run(scale_name: str = "full") -> Iterator[Row]:
     scale, device = SCALES[scale_name], CudaDevice("0")
     device.driver("cuCtxSetCurrent", device.context.handle)
     stream = device.new_stream()
@@ -75,10 +75,9 @@ def run(scale_name: str = "full") -> list[Row]:
         except Exception as error:  # one library's absence or fault must not cost the others' rows
             why = f"{type(error).__name__}: {error}".splitlines()[0]
             absent.append(Row("alloc and free, and the traces", name, None, _AHEAD, detail=why))
-    rows = []
     with ac.spawn(0) as arena:
         for nbytes in scale.sizes:
-            rows += pools.time_pairs(arena, peers, nbytes, _AHEAD, 10 * scale.rounds)
+            yield from pools.time_pairs(arena, peers, nbytes, _AHEAD, 10 * scale.rounds)
         for trace in scale.traces:
-            rows += pools.time_trace(arena, peers, trace, _AHEAD, scale.rounds)
-    return rows + absent
+            yield from pools.time_trace(arena, peers, trace, _AHEAD, scale.rounds)
+    yield from absent

@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -100,7 +100,7 @@ class _Bench:
             raise RuntimeError("the check kernel missed a changed word")
 
 
-def run(scale_name: str = "full") -> list[Row]:
+def run(scale_name: str = "full") -> Iterator[Row]:
     scale = SCALES[scale_name]
     nbytes, size = scale.kernel_bytes, size_name(scale.kernel_bytes)
     with ac.spawn(0) as arena:
@@ -111,11 +111,9 @@ def run(scale_name: str = "full") -> list[Row]:
             return compare(work, beside, times[0], times[1], at_least(least), nbytes=nbytes)
 
         fill_kernel, check_kernel = bench.device._kernels
-        rows = []
         for spans, name in ((1, "one span"), (1000, "1,000 spans")):
             bench.verify_fill(fill := bench.launcher(fill_kernel, spans))
             work = f"fill kernel, {size} in {name}"
-            rows.append(row(work, "one `cuMemsetD32Async`", 0.95, fill, bench.memset))
+            yield row(work, "one `cuMemsetD32Async`", 0.95, fill, bench.memset)
         bench.verify_check(check := bench.launcher(check_kernel, 1, bench.found.ptr))
-        rows.append(row(f"check kernel, {size}", "a device-to-device copy", 0.8, check, bench.copy))
-        return rows
+        yield row(f"check kernel, {size}", "a device-to-device copy", 0.8, check, bench.copy)

@@ -1,4 +1,4 @@
-"""A transformer's training step under the PyTorch hook, beside PyTorch's own allocator."""
+"""A transformer's training step under the PyTorch hook and `--watch`, beside stock PyTorch."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ import shutil
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from benchmarks.gpu import SCALES
@@ -20,8 +20,11 @@ _SANITIZER_SECONDS = 45
 _STEPS = {
     "arena": ("transformer training step, poison off", at_most(1.01)),
     "poison": ("the same with poison", at_most(1.15)),
-    "debug": ("the same in debug mode", at_most(1.5)),
+    "debug": ("the same in debug mode, with operator checks", at_most(1.5)),
+    "watch": ("the same under `run --watch`", at_most(1.01)),
+    "watch-debug": ("the same under `run --watch --debug`, with operator checks", at_most(1.5)),
 }
+_RUN_FLAGS = {"watch": ["--watch"], "watch-debug": ["--watch", "--debug"]}
 
 
 class TrainerError(RuntimeError):
@@ -38,7 +41,9 @@ class Trainer:
         env = dict(os.environ)
         if variant == "expandable":
             env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-        command = [*under, sys.executable, "-m", "benchmarks.gpu.trainer", variant, scale_name]
+        launcher = ["-m", "arena_cli", "run", *_RUN_FLAGS[variant]] if variant in _RUN_FLAGS else []
+        program = ["-m", "benchmarks.gpu.trainer", variant, scale_name]
+        command = [*under, sys.executable, *launcher, *program]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, env=env
         )
@@ -61,6 +66,8 @@ class Trainer:
         return float(answer["seconds"])
 
     def close(self) -> None:
+        if self._process.returncode is not None:
+            return
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.communicate(timeout=5)
         self._process.kill()
@@ -96,23 +103,28 @@ def _under_sanitizer(scale_name: str, stock_seconds: float) -> Row:
     return Row(work, _STOCK, seconds / stock_seconds, detail=detail)
 
 
-def run(scale_name: str = "full") -> list[Row]:
+def run(scale_name: str = "full") -> Iterator[Row]:
     scale = SCALES[scale_name]
     with contextlib.ExitStack() as stack:
         trainers = {
             variant: stack.enter_context(contextlib.closing(Trainer(variant, scale_name)))
             for variant in ("stock", "expandable", *_STEPS)
         }
-        trials = {name: partial(each.steps, scale.steps) for name, each in trainers.items()}
-        times = interleave(trials, scale.rounds, warm_up=2)
-    for trainer in trainers.values():
-        require_same_training(trainer, trainers["stock"])
-    return [
-        *(
-            compare(work, _STOCK, times[variant], times["stock"], target)
-            for variant, (work, target) in _STEPS.items()
-        ),
-        _under_sanitizer(scale_name, statistics.median(times["stock"])),
-        _peak(trainers["arena"], trainers["stock"], _STOCK),
-        _peak(trainers["arena"], trainers["expandable"], "PyTorch with `expandable_segments`"),
-    ]
+        stock = trainers["stock"]
+
+        def time_beside_stock(variant: str) -> dict[str, list[float]]:
+            trials = {
+                name: partial(trainers[name].steps, scale.steps) for name in ("stock", variant)
+            }
+            times = interleave(trials, scale.rounds, warm_up=2)
+            require_same_training(trainers[variant], stock)
+            trainers[variant].close()
+            return times
+
+        for variant, (work, target) in _STEPS.items():
+            times = time_beside_stock(variant)
+            yield compare(work, _STOCK, times[variant], times["stock"], target)
+        yield _peak(trainers["arena"], stock, _STOCK)
+        times = time_beside_stock("expandable")
+        yield _peak(trainers["arena"], trainers["expandable"], "PyTorch with `expandable_segments`")
+    yield _under_sanitizer(scale_name, statistics.median(times["stock"]))

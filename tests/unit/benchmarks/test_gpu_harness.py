@@ -46,7 +46,10 @@ def test_it_refuses_to_time_the_stand_in(gpu_bench):
         ("gpu.allocators", ["`alloc(n).free()`", "`generate_kv`"]),
         ("gpu.kernels", ["in one span", "in 1,000 spans", "check kernel"]),
         ("gpu.switching", ["`idle` switch", "`swap` switch"]),
-        ("gpu.training", ["poison off", "with poison", "in debug mode"]),
+        (
+            "gpu.training",
+            ["poison off", "with poison", "in debug mode", "--watch`", "--watch --debug`"],
+        ),
     ],
 )
 def test_a_rehearsal_reaches_the_rows(gpu_bench, name, rows):

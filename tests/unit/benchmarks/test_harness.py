@@ -62,6 +62,26 @@ def test_a_benchmark_that_hangs_is_stopped(tmp_path, monkeypatch):
         runner.collect("hangs", 0.5)
 
 
+def test_each_row_is_saved_before_the_next_is_measured(tmp_path, monkeypatch):
+    path = tmp_path / "results.json"
+    (tmp_path / "rows.py").write_text(
+        "import os, time\n"
+        "from benchmarks.harness import Row\n"
+        "def run():\n"
+        "    yield Row('first', '', None)\n"
+        f"    while not os.path.exists({str(path)!r}): time.sleep(0.01)\n"
+        "    os._exit(7)\n"
+    )
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, rows; sys.modules['benchmarks.rows'] = rows"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{runner.ROOT}")
+    assert runner.run_all({"rows": 30}, Results("a machine"), path) == 1
+    saved = Results.read(path)
+    assert saved.sections == {"rows": [Row("first", "", None)]}
+    assert saved.failures == {"rows": "it ended with status 7"}
+
+
 def test_a_result_file_reaches_the_page_and_the_chart(tmp_path):
     work = "`alloc(n).free()` in a scope, 4 KiB"
     rows = [
