@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import pickle
+import sys
 import textwrap
 import tracemalloc
 
@@ -90,6 +91,17 @@ def test_a_view_of_memory_that_a_resize_freed(arena):
         stale.clone()  # used
     assert bad_reads(arena) == [("use-after-free", "allocated", "used")]
     assert tag(arena.findings()[0].reclaimed) == "freed"
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+@pytest.mark.parametrize(("row", "offset"), [(3, None), (4, 4 * 4 * 3)])
+def test_a_sparse_index_that_leads_past_a_dense_tensor(arena, row, offset):
+    with arena.use("torch"):
+        update = torch.sparse_coo_tensor([[0, row], [2, 0]], [1.0, 2.0], (4, 3))
+        table = torch.zeros(4, 3)  # allocated
+        table += update  # used
+    assert bad_reads(arena) == [("overrun", "allocated", "used")] * bool(offset)
+    assert [each.offset for each in arena.findings()] == [offset] * bool(offset)
 
 
 class Labelled(torch.Tensor):
@@ -186,6 +198,7 @@ def test_the_checks_keep_nothing_from_past_steps(arena):
         for _ in range(count):
             (half_written("cpu") * 2)[:8].sum().item()
         gc.collect()
+        sys._clear_type_cache()  # it keeps up to 4,096 of the names that PyTorch looks up
         return tracemalloc.get_traced_memory()[0]
 
     with arena.use("torch"):

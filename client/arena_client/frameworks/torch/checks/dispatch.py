@@ -45,6 +45,9 @@ class Observer(Protocol):
     ) -> Callable[[Any], None] | None:
         """See an operator on dense tensors. A function that is returned gets the result."""
 
+    def accumulating(self, args: Arguments) -> None:
+        """See ``x += y`` or ``x -= y``, where one of the two is not dense."""
+
     def listing(self, tensor: torch.Tensor) -> None:
         """See ``tolist``, which reads a tensor without an operator."""
 
@@ -108,6 +111,8 @@ def _kernel(operator: Operator, observer: Observer) -> Callable[..., Any]:
         with _C._ExcludeDispatchKeyGuard(_OWN):
             seen = (dense or operator.allocates) and observer.active  # to_empty() starts from meta
             after = observer.before(operator, args, kwargs) if seen else None
+            if not dense and operator.name in ("add_", "sub_") and observer.active:
+                observer.accumulating(args)
             for position in operator.operands:
                 if type(args[position]) in _NUMBERS:
                     result = _call_with_numbers(operator, below, args, kwargs)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from arena_client.frameworks.torch.checks import dispatch
+from arena_client.frameworks.torch.checks import dispatch, sparse
 from arena_client.frameworks.torch.checks.dispatch import Arguments, Keywords
 from arena_client.frameworks.torch.checks.operators import Operator
 from arena_client.frameworks.torch.checks.scans import Scanner
@@ -21,7 +21,7 @@ from arena_client.frameworks.torch.checks.unwritten import Finish, Unwritten, st
 from arena_client.frameworks.torch.checks.verdicts import Read, Verdicts
 from arena_client.runtime.findings_log import FindingsLog
 from arena_client.runtime.lease import LeaseRuntime
-from arena_core.records import BlockInfo
+from arena_core.records import BlockInfo, Corruption
 
 _storage_start: Callable[[torch.Tensor], int] = torch._C._data_address
 
@@ -139,6 +139,20 @@ class OperatorChecks:
             return lambda _: self._guarded(self._unwritten.allocated, args[0], size)
         finish = marked and self._guarded(self._unwritten.before, operator, args, kwargs)
         return functools.partial(self._guarded, finish) if finish else None
+
+    def accumulating(self, args: Arguments) -> None:
+        self._guarded(self._accumulate, *args[:2])
+
+    def _accumulate(self, target: torch.Tensor, operand: object) -> None:
+        if (offset := sparse.stray_offset(target, operand)) is None:
+            return
+        start = _storage_start(target)
+        for runtime in filter(None, (each() for each in self._arenas.values())):
+            log = runtime.log
+            for block in runtime.heap.reports.blocks_at(start)[:1]:
+                finding = log.corruption(Corruption(True, start + offset, block, log.sites.here()))
+                if log.note(finding):
+                    log.show([finding])
 
     def listing(self, tensor: torch.Tensor) -> None:
         self._guarded(self._list, tensor)
