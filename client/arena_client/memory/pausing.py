@@ -33,6 +33,8 @@ def pausable(runtime: Runtime, action: str = "be paused") -> LeaseRuntime:
             f"this arena cannot {action}: its broker shares memory by IPC handle, and such memory "
             "cannot be mapped at the same addresses again"
         )
+    if runtime.listener.caches:
+        raise ArenaError(f"this arena cannot {action}: under --watch, PyTorch owns the memory")
     runtime.session.claims.require_support()
     return runtime
 

@@ -54,3 +54,10 @@ def test_the_quota_holds_and_the_broker_counts_what_is_reserved(run_case, expand
 
 def test_idle_memory_moves_between_the_job_and_a_neighbour(run_case):
     run_case("watch_cases:a_neighbour_and_the_job_take_each_others_idle_memory", flags=WATCH)
+
+
+@pytest.mark.parametrize("flag", ["--turns", "--device=host"])
+def test_flags_that_contradict_it_are_refused(run_case, flag):
+    done = run_case("watch_cases:poison", flags=[*WATCH, flag], check=False)
+    assert done.returncode and done.value is None and "Traceback" not in done.stderr
+    assert "--watch" in done.stderr and flag.partition("=")[0] in done.stderr

@@ -7,15 +7,16 @@ import torch
 
 import arena_client as ac
 from arena_cli.brokers import status_of
+from arena_client.memory import pausing
 from arena_client.runtime.base import existing_runtimes
 from tests.frameworks.cuda import programs_cases, streams_cases, unavailable_cases
 from tests.frameworks.cuda.tensors import MIB, data, holds, raw
 
 
-def _broker():
+def _runtime():
     raw(1)
     [runtime] = [each for each in existing_runtimes() if each.device.queues_work]
-    return runtime.session.path
+    return runtime
 
 
 def _await_equal_figures(broker):
@@ -80,7 +81,7 @@ def a_leak_and_a_read_of_a_freed_tensor():
 
 
 def a_quota_of_256_mib():
-    broker = _broker()
+    broker = _runtime().session.path
     kept = [raw(40 * MIB) for _ in range(4)]
     _await_equal_figures(broker)
     with pytest.raises(torch.OutOfMemoryError, match="quota"):
@@ -89,13 +90,15 @@ def a_quota_of_256_mib():
     del kept[1:]
     kept.append(raw(150 * MIB))  # which fits once the cache has been emptied
     _await_equal_figures(broker)
+    with pytest.raises(ac.ArenaError, match="under --watch"):
+        pausing.pause(_runtime())
     del kept[0]
     torch.cuda.empty_cache()
     _await_equal_figures(broker)
 
 
 def a_neighbour_and_the_job_take_each_others_idle_memory():
-    broker, kept = _broker(), data(3)
+    broker, kept = _runtime().session.path, data(3)
     most = status_of(broker, 20).capacity * 3 // 5
     raw(most)
     assert torch.cuda.memory_reserved() >= most

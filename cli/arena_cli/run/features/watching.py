@@ -14,6 +14,8 @@ class Watching(Feature):
         super().__init__(options)
         if options.watch and options.device == "host":
             raise ValueError("--watch is about PyTorch's CUDA allocator, and --device names no GPU")
+        if options.watch and options.turns:
+            raise ValueError("--turns moves the arena's memory, and with --watch PyTorch owns it")
         self._on_gpu = False
 
     @staticmethod
