@@ -82,7 +82,7 @@ inline NodeId Placement::make(u64 start, State state) {
     id = static_cast<NodeId>(nodes_.size());
     nodes_.emplace_back();
   }
-  nodes_[id] = Node{start, kNone, kNone, kNone, kNone, 0, 0, state, false};
+  nodes_[id] = Node{start, kNone, kNone, {kNone}, kNone, 0, 0, state, false};
   return id;
 }
 
@@ -139,12 +139,14 @@ NodeId Placement::find(u64 bytes, LaneId lane, bool thorough) const {
 
 NodeId Placement::take(NodeId found, u64 bytes) {
   const u64 units = bytes / kAlignment, spare = units_of(found) - units;
-  if (!spare) {
+  NodeId taken = found;
+  if (spare) {
+    taken = takes_high_end(found, units) ? cut(found, spare) : cut_front(found, units);
+    resized(found);
+  } else {
     unfile(found);
-    return found;
   }
-  const NodeId taken = takes_high_end(found, units) ? cut(found, spare) : cut_front(found, units);
-  resized(found);
+  nodes_[taken].born = ++takes_;
   return taken;
 }
 
@@ -155,6 +157,11 @@ Span Placement::aim(NodeId found, u64 bytes) const {
 }
 
 void Placement::give_back(NodeId id, LaneId lane) {
+  if (units_of(id) > kSmallUnits) last_freed_ = units_of(id);
+  merge_free(id, lane);
+}
+
+inline void Placement::merge_free(NodeId id, LaneId lane) {
   const auto joins = [&](NodeId other) {
     return nodes_[other].state == kFree && nodes_[other].lane == lane;
   };
@@ -172,7 +179,7 @@ void Placement::give_back(NodeId id, LaneId lane) {
 void Placement::move_lane(LaneId from, LaneId to) {
   for (const NodeId id : free_nodes(from)) {
     unfile(id);
-    give_back(id, to);
+    merge_free(id, to);
   }
 }
 
@@ -197,7 +204,7 @@ void Placement::add(Span span, LaneId lane, bool merge) {
   chain(below, id);
   chain(id, above);
   refile(below);
-  give_back(id, lane);
+  merge_free(id, lane);
 }
 
 NodeId Placement::covering(Span part, LaneId lane) const {

@@ -1,12 +1,15 @@
 // Decides where blocks go. It hands out integers and never touches the memory it manages.
 //
 // Policy: two-level segregated fit with 32 classes per power of two and immediate merging, so
-// take and give_back cost the same however many blocks are live. Two rules keep it tight:
+// take and give_back cost the same however many blocks are live. Three rules keep it tight:
 //
 //  * A free node at the end of a range (a tail) is used only when no hole fits. Growth extends
 //    the tail, so the larger the tail stays, the less must be leased.
 //  * A small request takes the high end of its hole and a large one the low end. Long-lived
 //    scalars then gather together and do not cut the space that tensors come back to.
+//  * A request that is slightly larger than the last large block freed is probably a cache that
+//    grows by copying. It goes beside the younger of its hole's neighbours. Such caches die oldest
+//    first, so they then all move through one hole instead of each leaving its own.
 //
 // Free nodes belong to a lane, and merge only with neighbours of the same lane.
 #pragma once
@@ -66,9 +69,13 @@ class Placement {
   //   a free node is in exactly one bin, the one for its lane, its size and whether it is a tail
   //   two free neighbours have different lanes
   struct alignas(32) Node {
-    u64 start;              // in units of kAlignment
-    NodeId below, above;    // by address
-    NodeId previous, next;  // in its bin; `next` also chains spare nodes
+    u64 start;            // in units of kAlignment
+    NodeId below, above;  // by address
+    union {
+      NodeId previous;  // in its bin, while it is free
+      u32 born;         // `takes_` when it was taken
+    };
+    NodeId next;  // in its bin; it also chains spare nodes
     LaneId lane;
     u16 bin;
     State state;
@@ -88,8 +95,13 @@ class Placement {
     return shift * kClasses + static_cast<u32>(units >> shift);
   }
   bool takes_high_end(NodeId id, u64 units) const {
-    return units <= kSmallUnits && !nodes_[id].tail;
+    const Node& node = nodes_[id];
+    if (node.tail) return false;
+    if (units <= kSmallUnits) return true;
+    const bool grown = last_freed_ < units && units < last_freed_ + last_freed_ / 16;
+    return grown && age(node.above) < age(node.below);
   }
+  u32 age(NodeId id) const { return nodes_[id].state == kTaken ? takes_ - nodes_[id].born : ~0u; }
   static u32 first_bin_from(const Bins& bins, u32 bin);
   NodeId find_in(const Bins& bins, u64 units, u32 tries) const;
   void file(NodeId id);
@@ -100,12 +112,15 @@ class Placement {
   // Each makes a taken node: of what follows the first `units`, or of those units.
   NodeId cut(NodeId id, u64 units);
   NodeId cut_front(NodeId id, u64 units);
+  void merge_free(NodeId id, LaneId lane);
   void absorb_below(NodeId id);
   void resized(NodeId id);
   void refile(NodeId id);
 
   std::vector<Node> nodes_;
   NodeId spare_ = kNone;
+  u32 takes_ = 0;                           // a clock, which may wrap
+  u64 last_freed_ = 0;                      // the units of a large block
   std::vector<std::array<Bins, 2>> lanes_;  // holes, then tails
   std::map<u64, NodeId> starts_, ends_;     // the edges of mergeable ranges, by unit
 };
