@@ -15,6 +15,7 @@ import resource
 SEAL_SEAL, SEAL_SHRINK, SEAL_GROW, SEAL_WRITE, SEAL_FUTURE_WRITE = 0x1, 0x2, 0x4, 0x8, 0x10
 _ADD_SEALS = 1033
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 0x1, 0x2
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 0x2
 _SYS_PIDFD_OPEN = 434  # glibc has had a function for it only since 2.36
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -23,6 +24,12 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def memfd_create(name: str) -> int:
     """Return a file in memory that accepts seals and is closed on exec."""
     return _checked(_libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
+def exchange(first: os.PathLike[str], second: os.PathLike[str]) -> None:
+    """Swap the names of two files in one step."""
+    names = _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second)
+    _checked(_libc.renameat2(*names, _RENAME_EXCHANGE))
 
 
 def add_seals(fd: int, seals: int) -> None:

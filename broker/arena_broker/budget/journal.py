@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from arena_broker.errors import StartupError
+from arena_core import linux
 from arena_core._native import MAX_BLOCK_BYTES
 from arena_core.findings import printable
 from arena_core.sizes import MIB, format_size
@@ -63,7 +64,11 @@ class Journal:
         # If the directory has been wiped, the next broker asks the client what it holds.
         with contextlib.suppress(FileNotFoundError):
             draft.write_text(json.dumps({"format": _FORMAT, **vars(record)}))
-            draft.replace(self._path)
+            try:  # ext4 writes a file to disk when it replaces another, which takes a millisecond
+                linux.exchange(draft, self._path)
+                draft.unlink()
+            except OSError:  # it is the first record, or this file system cannot swap names
+                draft.replace(self._path)
 
     def read(self) -> Record:
         try:

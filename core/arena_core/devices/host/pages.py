@@ -41,7 +41,7 @@ def create(name: str, size: int, *, draft: bool = False) -> int:
     """Return a memfd whose pages are committed and whose size is sealed."""
     fd = linux.memfd_create(name)
     try:
-        if draft and size >= HUGE_PAGE:
+        if size >= HUGE_PAGE:
             _prefer_huge_pages(fd, size)
         os.posix_fallocate(fd, 0, size)
         # Without the last seal, a client could add one that stops its pages being taken back.
