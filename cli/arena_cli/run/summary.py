@@ -112,6 +112,8 @@ def _limits(reports: Sequence[Report]) -> Iterator[str]:
     for name, note in frameworks:
         if note and not (note == IDLE and (name, "") in frameworks):  # a launcher is idle
             yield f"{name} {note}"
+    if ("NumPy", "") in frameworks and not any(report.allocations for report in reports):
+        yield "only --poison, --debug and --record put NumPy arrays under 256 bytes in the arena"
     if unwatched := dict.fromkeys(each for report in reports for each in report.unwatched):
         yield f"not watched: {', '.join(unwatched)}"
     if cut_short := [report for report in reports if not report.concluded]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Iterator, Sequence
 
@@ -23,6 +24,8 @@ from arena_core.policy import Policy
 from arena_proto import arena_pb2 as pb
 
 _log = logging.getLogger("arena")
+
+_IDLE_SECONDS = 3.0  # for which a peak must have passed before the system gets its pages back
 
 
 class LeaseRuntime(Runtime):
@@ -91,7 +94,17 @@ class _LeaseListener(Listener):
     def __init__(self, resources: Resources, heap: Heap) -> None:
         super().__init__(resources, heap.released_fd)
         self._heap = heap
+        self._next_release = time.monotonic() + _IDLE_SECONDS
         heap.reports.show_counters(self._session.page_address)
+
+    def _tidy(self) -> int | None:
+        if not self.resources.engine.device.host_addressable or not self._life.open:
+            return None
+        now = time.monotonic()
+        if now >= self._next_release:
+            self._heap.ranges.release_idle_pages()
+            self._next_release = now + _IDLE_SECONDS
+        return math.ceil((self._next_release - now) * 1000)
 
     def _broker_gone(self, message: str) -> None:
         if self._session.terms.handles != pb.HANDLE_KIND_FD:

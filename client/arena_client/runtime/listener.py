@@ -54,6 +54,10 @@ class Listener(ABC):
     def _reconnect(self) -> None:  # noqa: B027
         """Try once to carry the arena over to a new broker."""
 
+    def _tidy(self) -> int | None:
+        """Do any periodic work that is due, and return the milliseconds until more is."""
+        return None
+
     def start(self) -> None:
         atexit.register(self._park)
         self.thread.start()
@@ -82,11 +86,13 @@ class Listener(ABC):
             self._awake.acquire(timeout=_PARK_SECONDS)
 
     def _listen(self) -> None:
+        next_tidy: int | None = 0
         while self._life.phase is not Phase.ENDED:
-            ready = self._wait()
+            ready = self._wait(next_tidy)
             with self._awake:
                 try:
                     self._handle(ready)
+                    next_tidy = self._tidy()
                 except Exception:
                     _log.exception("an arena's listener met an error, and carries on")
                 if self.resources.released:
@@ -94,14 +100,14 @@ class Listener(ABC):
                     self.resources.on_end()
         atexit.unregister(self._park)
 
-    def _wait(self) -> list[int]:
+    def _wait(self, longest_ms: int | None) -> list[int]:
         notices = self._session.channel.notices if self._life.connected else None
         poller = select.poll()
         for fd in (*self._alarms, *([notices.fileno()] if notices else [])):
             poller.register(fd, select.POLLIN)
         reconnecting = self._life.link is Link.RECONNECTING
         again = reconnecting or any(each.idle for each in self.resources.attachments.copy())
-        return [fd for fd, _ in poller.poll(_RETRY_MS if again else None)]
+        return [fd for fd, _ in poller.poll(_RETRY_MS if again else longest_ms)]
 
     def _handle(self, ready: list[int]) -> None:
         resources = self.resources

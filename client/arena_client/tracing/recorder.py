@@ -131,7 +131,7 @@ class Recorder:
             waiter.put(None)
 
     def _write(self, last_findings: list[Finding] | None) -> None:
-        self._rows.add_events(self._heap.reports.take_events())
+        self._rows.add_recorded(self._heap.reports)
         self._rows.add_findings(last_findings or self._runtime.log.found)
         if last_findings is not None:
             self._rows.add_end()

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from arena_client.runtime.base import Runtime
 from arena_client.tracing.format import COLUMNS, VERSION
+from arena_core._native import Reports, TraceText
 from arena_core.findings import Finding, Place, frames_of
 
 ALLOC, FREE, STEP, GROW, SHRINK = range(5)  # TraceEvent::Kind
@@ -18,20 +19,12 @@ _LONGEST_SOURCE = 200
 
 
 class Rows:
-    """Formats a trace's rows. It remembers only live blocks, segments, sites and findings.
-
-    Attributes:
-        any_work: Whether there has been an allocation or a step.
-    """
+    """Formats a trace's rows. It remembers only live blocks, segments, sites and findings."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.any_work = False
         self._log = runtime.log
         self._directory = os.path.join(os.getcwd(), "")
-        self._ids: dict[int, int] = {}
-        self._last_id = 0
-        self._segments: set[int] = set()
-        self._sites = {0}
+        self._events = TraceText()
         self._findings: set[object] = set()  # signatures
         self._leaks: dict[object, Finding] = {}
         about = {
@@ -46,33 +39,26 @@ class Rows:
         rows, self._pending = self._pending, []
         return "".join(rows)
 
-    def add_events(self, events: Iterable[Event]) -> None:
-        """Add rows. Around the start of recording, skip repeated events and unmatched frees."""
-        ids, add = self._ids, self._pending.append
-        for kind, block, address, size, site in events:
-            if kind == ALLOC and block not in ids:
-                if site not in self._sites:
-                    self._add_site(site)
-                self._last_id = number = self._last_id + 1
-                add(f"alloc,{number},{size},{address},{site},\n")
-                ids[block] = number
-                self.any_work = True
-            elif kind == FREE and block in ids:
-                add(f"free,{ids.pop(block)},,,,\n")
-            elif kind == STEP:
-                add("step,,,,,\n")
-                self.any_work = True
-            elif kind == GROW and address not in self._segments:
-                self._segments.add(address)
-                add(f"grow,,{size},{address},,\n")
-            elif kind == SHRINK and address in self._segments:
-                self._segments.remove(address)
-                add(f"shrink,,{size},{address},,\n")
+    @property
+    def any_work(self) -> bool:
+        """Whether there has been an allocation or a step."""
+        return self._events.any_work
 
-    def _add_site(self, site: int) -> None:
-        frames = self._frames(frames_of(self._log.place(site)))
-        self._pending.append(f"site,{site},,,,{_cell({'frames': frames})}\n")
-        self._sites.add(site)
+    def add_events(self, events: Iterable[Event]) -> None:
+        self._events.add(list(events))
+        self._take_events()
+
+    def add_recorded(self, reports: Reports) -> None:
+        """Add the events that a heap has recorded since the last call."""
+        self._events.add_recorded(reports)
+        self._take_events()
+
+    def _take_events(self) -> None:
+        new_sites, rows = self._events.take()
+        for site in new_sites:
+            frames = self._frames(frames_of(self._log.place(site)))
+            self._pending.append(f"site,{site},,,,{_cell({'frames': frames})}\n")
+        self._pending.append(rows)
 
     def add_findings(self, findings: Iterable[Finding]) -> None:
         """Add those that are new. A leak's figures keep changing, so its row waits for the end."""

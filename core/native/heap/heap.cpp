@@ -58,6 +58,7 @@ Placed Heap::alloc(const Request& request) {
   Counters& counters = *heap_.counters;
   counters.live_bytes += align_up(request.size);
   counters.peak_live_bytes = std::max(counters.peak_live_bytes, counters.live_bytes);
+  heap_.recent_peak = std::max(heap_.recent_peak, counters.live_bytes);
   ++counters.live_blocks;
   ++counters.allocations;
 

@@ -75,6 +75,7 @@ class Heap {
   int take_device_error();
   bool has_findings();
   bool has_news();  // as Placed::attention, for a block that another allocator has placed
+  bool poisons() const { return heap_.poison; }
 
   // Ends every block but the frameworks', and returns what views and frameworks still hold.
   std::vector<Span> close(SiteId site);

@@ -117,6 +117,7 @@ class Pool {
   bool held(LaneId lane) const { return lanes_[lane].capture && !lanes_[lane].released; }
   Stream stream_of(LaneId lane) const { return frameworks_.or_home(lanes_[lane].stream); }
   Span span(NodeId node) const { return placement_.span(node); }
+  std::vector<Span> free_spans(LaneId lane) const;  // without the gaps
   u64 largest_free() const;
   std::vector<Stream> streams() const;
   const Placement& placement() const { return placement_; }
@@ -152,7 +153,6 @@ class Pool {
   CaptureId name_capture(u64 number);
   LaneId find_lane(Stream stream, Space space, CaptureId capture);
   LaneId open_lane(Stream stream, Space space, CaptureId capture);
-  std::vector<Span> free_spans(LaneId lane) const;  // without the gaps
   LaneId lane_of(Span free) const;
   bool owned(LaneId lane) const;
   bool lends(LaneId donor, LaneId lane) const;

@@ -1,6 +1,11 @@
 #include "heap/ranges.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <utility>
+
+#include "devices/host.h"
 
 namespace arena {
 namespace {
@@ -74,6 +79,30 @@ std::vector<Span> Ranges::withdraw(const std::vector<Span>& spans, Space space, 
   const HeapLock lock(heap_);
   heap_.device->release(fence);
   return taken;
+}
+
+void Ranges::release_idle_pages() {
+  const HeapLock lock(heap_);
+  if (!heap_.usable() || !heap_.pool.may_unmap()) return;
+  const u64 recent = std::exchange(heap_.recent_peak, heap_.counters->live_bytes);
+  heap_.resident_peak = std::max(heap_.resident_peak, recent);
+  if (heap_.resident_peak < recent + std::max(recent / 4, kSparseBytes)) return;
+  heap_.resident_peak = recent;
+  heap_.recycler.collect(true);
+  const LaneId lane = heap_.pool.lane_for(heap_.own_stream, Space::kPrivate);
+  const std::vector<Span> held = heap_.held_spans();
+  // Only a long span's poison can wait until its pages are next used.
+  const u64 least = heap_.poison ? kSparseBytes : kHugePage;
+  for (const Span free : heap_.pool.free_spans(lane)) {
+    const Span pages{align_up(free.begin, kHugePage), free.end / kHugePage * kHugePage};
+    if (pages.begin + least > pages.end || overlaps_any(pages, held)) continue;
+    if (heap_.sanitizer) {
+      heap_.sanitizer->check_free(pages, heap_.own_stream, 0);
+      heap_.sanitizer->forget(pages);
+    }
+    madvise(reinterpret_cast<void*>(pages.begin), pages.size(), MADV_DONTNEED);
+    if (heap_.poison) heap_.pool.poison(pages, lane);
+  }
 }
 
 void Ranges::hide_gaps() {

@@ -19,6 +19,9 @@ class Ranges {
   void add(Span span, Stream stream, Space space, bool merge);
   // Takes out those of `spans` that are idle, up to `enough` bytes, once no stream uses them.
   std::vector<Span> withdraw(const std::vector<Span>& spans, Space space, u64 enough);
+  // Gives the system the pages under free private memory, if live bytes have stayed well below an
+  // earlier peak since the last call. The arena keeps its segments, and so its budget.
+  void release_idle_pages();
   // Withdrawn spans are gaps, which pool.h explains. None is shown during a capture.
   void hide_gaps();
   bool show_gaps(const std::vector<Span>& spans, Space space);

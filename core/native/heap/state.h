@@ -102,6 +102,7 @@ struct HeapState {
   tsl::robin_map<u64, Slot, AddressHash> by_address;
   u64 holders = 0;
   u64 foreign_bytes = 0;  // the part of reserved_bytes that is another allocator's
+  u64 recent_peak = 0, resident_peak = 0;  // of live bytes, for Ranges::release_idle_pages
   std::vector<OpenScope> scopes;
   std::vector<u32> reclaiming;           // the open scopes with reclaim=True, oldest first
   std::atomic<u32> reclaiming_count{0};  // its size, for readers without the mutex

@@ -77,11 +77,13 @@ class Hook {
 
   // False if the address is not this arena's.
   bool free(u64 address, bool may_take_gil = true) noexcept {
-    const auto last = heap.drop_address(address, may_take_gil && owner_.sites ? site() : 0);
+    // A trace has no use for the site of a free.
+    const bool located = may_take_gil && owner_.sites && heap.poisons();
+    const auto last = heap.drop_address(address, located ? site() : 0);
     if (last) heap.after_drop(*last);
     // On the host the free has checked the guards, and the process may die before it allocates.
-    const bool checked = last && owner_.sites && space_ == Space::kPrivate;
-    if (checked && may_take_gil && is_python_thread() && heap.has_findings()) collect_findings();
+    const bool checked = last && located && space_ == Space::kPrivate;
+    if (checked && is_python_thread() && heap.has_findings()) collect_findings();
     return last.has_value();
   }
 
@@ -89,6 +91,11 @@ class Hook {
   SiteId caller() const { return owner_.sites ? site() : 0; }
   void attend() const {
     if (owner_.sites && heap.has_news()) collect_findings();
+  }
+
+  // Whether anything looks at single blocks: poison, call sites, or a scope that would reclaim one.
+  bool watches_blocks() const {
+    return owner_.sites || heap.poisons() || heap.scopes.reclaim_frameworks();
   }
 
   bool serves(nanobind::handle arena) const { return arena_.is(arena); }

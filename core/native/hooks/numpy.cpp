@@ -88,6 +88,10 @@ struct NumpyHook {
   Handler handler;
   const Handler stock;
   Hook hook;
+  bool is_default = false;  // as under `run`, and not through use("numpy")
+
+  // NumPy keeps a cache of tiny buffers that needs no lock, and no arena is as quick as that.
+  bool leaves_tiny_arrays() const { return is_default && !hook.watches_blocks(); }
 
   static NumpyHook& of(void* context) { return *static_cast<NumpyHook*>(context); }
 
@@ -120,6 +124,9 @@ void zero(void* pointer, size_t size) {
 
 void* numpy_malloc(void* context, size_t size) {
   NumpyHook& self = NumpyHook::of(context);
+  if (size < kAlignment && self.leaves_tiny_arrays()) {
+    return self.stock.malloc(self.stock.context, size);
+  }
   const std::optional<void*> placed = self.place(size, next_contents(false));
   return placed ? *placed : self.stock.malloc(self.stock.context, size);
 }
@@ -128,7 +135,8 @@ void* numpy_calloc(void* context, size_t count, size_t size) {
   NumpyHook& self = NumpyHook::of(context);
   size_t bytes;
   if (__builtin_mul_overflow(count, size, &bytes)) return nullptr;
-  const std::optional<void*> placed = self.place(bytes, next_contents(true));
+  const bool tiny = bytes < kAlignment && self.leaves_tiny_arrays();
+  const std::optional<void*> placed = tiny ? std::nullopt : self.place(bytes, next_contents(true));
   if (!placed) return self.stock.calloc(self.stock.context, count, size);
   if (*placed) zero(*placed, bytes);
   return *placed;
@@ -152,9 +160,9 @@ void* numpy_realloc(void* context, void* pointer, size_t size) {
 
 void numpy_free(void* context, void* pointer, size_t size) {
   NumpyHook& self = NumpyHook::of(context);
-  if (!self.hook.free(reinterpret_cast<u64>(pointer))) {
-    self.stock.free(self.stock.context, pointer, size);
-  }
+  const u64 address = reinterpret_cast<u64>(pointer);
+  const bool foreign = address % kAlignment && self.leaves_tiny_arrays();
+  if (foreign || !self.hook.free(address)) self.stock.free(self.stock.context, pointer, size);
 }
 
 void** table_of(const nb::capsule& api) { return static_cast<void**>(api.data()); }
@@ -192,6 +200,7 @@ nb::object set_numpy_handler(const nb::capsule& api, const nb::capsule& handler)
 // A handler is a context variable, which a new thread does not inherit. Changing what its default
 // points to reaches every thread. Older arrays are then freed here too, by NumPy's own function.
 void set_default_numpy_handler(const nb::capsule& api, nb::capsule handler) {
+  NumpyHook::of(handler_in(handler.ptr())->context).is_default = true;
   PyCapsule_SetPointer(default_capsule(api), handler_in(handler.ptr()));
   handler.release();  // an array may be freed at any time until the process ends
 }

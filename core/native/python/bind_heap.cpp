@@ -144,6 +144,7 @@ void bind(nb::class_<Ranges> ranges) {
   ranges.def("prepare", &Ranges::prepare)
       .def("aim", &Ranges::aim)
       .def("hide_gaps", &Ranges::hide_gaps)
+      .def("release_idle_pages", &Ranges::release_idle_pages, Unlocked())
       .def("show_gaps", &Ranges::show_gaps)
       .def("pause", &Ranges::pause)
       .def("contents", &Ranges::contents)

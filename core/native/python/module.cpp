@@ -34,7 +34,10 @@ void bind_host(nb::module_& module) {
       .def("host_work_submitted", [](Stream stream) { ++HostStream::of(stream).submitted; })
       .def("host_work_completed", [](Stream stream) { ++HostStream::of(stream).completed; })
       .def(
-          "fill_words", [](u64 begin, u64 end, u32 word) { fill_words({begin, end}, word); },
+          "fill_words",
+          [](u64 begin, u64 end, u32 word) {
+            fill_words({begin, end}, word);
+          },
           nb::call_guard<nb::gil_scoped_release>());
 }
 
@@ -71,6 +74,7 @@ NB_MODULE(_native, module) {
   bind_allocator(module);
   bind_storage(module);
   bind_host(module);
+  bind_trace_text(module);
   bind_faults(module);
   bind_termination(module);
   bind_numpy_hook(module);

@@ -14,11 +14,11 @@
 namespace arena {
 
 // Allocator's keyword arguments, which _native.pyi describes.
-#define ARENA_CALLBACKS(X)                                                                      \
-  X(free)                                                                                       \
-  X(drop)                                                                                       \
-  X(add_view) X(drop_view) X(alive) X(dead_error) X(alloc) X(empty) X(dtype) X(grow) X(collect) \
-      X(attend)
+#define ARENA_CALLBACKS(X) \
+  X(free)                  \
+  X(drop)                  \
+  X(add_view)              \
+  X(drop_view) X(alive) X(dead_error) X(alloc) X(empty) X(dtype) X(grow) X(collect) X(attend)
 
 struct Callbacks {
 #define ARENA_FIELD(name) nanobind::handle name;
@@ -94,6 +94,7 @@ void bind_allocator(nanobind::module_& module);
 void bind_storage(nanobind::module_& module);
 void bind_growth(nanobind::module_& module);
 void bind_heap(nanobind::module_& module);
+void bind_trace_text(nanobind::module_& module);
 void bind_faults(nanobind::module_& module);
 void bind_termination(nanobind::module_& module);
 void bind_numpy_hook(nanobind::module_& module);
