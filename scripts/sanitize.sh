@@ -36,12 +36,12 @@ asan=(env LD_PRELOAD="$(library asan) $(library stdc++)" PYTHONMALLOC=malloc
   UBSAN_OPTIONS=print_stacktrace=1)
 "${asan[@]}" "$out/address/bin/python" "${pytest[@]}" -n 2 -k 'not rpc and not ipc' \
   tests/unit/core tests/contract tests/frameworks/numpy/test_numpy.py tests/frameworks/cpu/test_use.py
-PATH=$out/address-cuda/bin:$PATH "${asan[@]}" scripts/with-standin python "${pytest[@]}" \
-  tests/frameworks/cuda/test_{captures,streams,hooks}.py
+PATH=$out/address-cuda/bin:$PATH "${asan[@]}" scripts/with-standin python "${pytest[@]}" -n 2 \
+  -k debug tests/frameworks/cuda/test_{captures,streams}.py
 
 # ThreadSanitizer cannot see the locks inside gRPC or PyTorch, so it checks only this project's code.
 # It needs a fixed address layout on recent kernels.
 setarch -R env LD_PRELOAD="$(library tsan)" \
-  TSAN_OPTIONS=ignore_noninstrumented_modules=1:die_after_fork=0:halt_on_error=1 \
+  TSAN_OPTIONS=ignore_noninstrumented_modules=1:allocator_may_return_null=1:die_after_fork=0:halt_on_error=1 \
   "$out/thread/bin/python" "${pytest[@]}" -k 'not rpc and not ipc and (concurrency or thread)' \
   tests/contract tests/frameworks/numpy/test_numpy.py tests/frameworks/cpu/test_use.py

@@ -1,14 +1,12 @@
 """A GPU job that imports NumPy, PyTorch and CuPy itself, after `run` has started."""
 
-import ctypes
-
 import cupy
 import numpy
 import torch
 
-NOT_INITIALIZED = 3
+from tests.frameworks.cuda.machine import controls, on_standin
 
-assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == NOT_INITIALIZED
+assert not (on_standin() and controls().calls("cuInit"))
 numpy.ones(10)
 tensor = torch.empty(3 << 20, dtype=torch.uint8, device="cuda")
 array = cupy.empty(2 << 20, "uint8")

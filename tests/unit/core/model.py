@@ -35,9 +35,9 @@ class Block:
     def counted(self):
         return -(-self.size // 256) * 256
 
-    def overlaps(self, other):
-        latest_start = max(self.address, other.address)
-        return latest_start < min(self.address + self.size, other.address + other.size)
+    def overlaps(self, other, guard=0):
+        latest_start = max(self.address, other.address - guard)
+        return latest_start < min(self.address + self.size, other.address + other.size + guard)
 
 
 @dataclass

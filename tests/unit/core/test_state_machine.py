@@ -10,7 +10,7 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -255,7 +255,8 @@ class Machine(RuleBasedStateMachine):
                 assert (self.read(block, "uint8") == self.tag(block)).all()
             elif block.views:
                 seen = self.read(block, "uint32")  # whatever it holds, it must not fault
-                reused = any(block.overlaps(later) for later in blocks[number + 1 :])
+                guard = 1024 * self.engine.policy.debug  # guards hold a pattern of their own
+                reused = any(block.overlaps(later, guard) for later in blocks[number + 1 :])
                 if word and not (reused or self.capture or block.capture in self.model.captures):
                     assert (seen == word).all()
 
@@ -374,6 +375,7 @@ def test_the_heap_follows_the_model(device, kind, policy, driver_controls):
         stateful_step_count=40,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # shrinking these long runs would outlast the time limit
         suppress_health_check=list(HealthCheck),
     )
     # Queries must not advance the stand-in's work, or an example would not replay the same way.
