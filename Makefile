@@ -12,6 +12,9 @@ BUILT_FROM := pyproject.toml CMakeLists.txt kernels/arena_kernels/span_batch.h \
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA \(UMD \)\?Version: *\(1[23]\)\..*/cuda\2/p')
 comma := ,
 
+# The tests start thousands of Pythons, and each would compile the project afresh.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint stubs sanitize test-cuda test-models test-operators test-numpy test-install \
 	wheels test-deploy test-released soak bench gpu-check gpu-bench
 
@@ -64,8 +67,8 @@ test-released: $(VENV)/.test
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.faults.soak
 
-bench: $(VENV)/.test
-	$(BIN)/python -m benchmarks $(ONLY)
+bench: $(VENV)/.test $(CUDA_VENV)/.test
+	CUDA_VENV=$(CUDA_VENV) $(BIN)/python -m benchmarks $(ONLY)
 
 gpu-check:
 	scripts/gpu_python.sh -m tests.gpu_check

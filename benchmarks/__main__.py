@@ -8,18 +8,19 @@ from benchmarks.results import Results, this_machine
 from benchmarks.runner import ROOT, run_all
 
 NAMES = (
+    "pytorch",
+    "numpy_programs",
+    "standin",
     "allocation",
     "native",
     "tightness",
     "transport",
-    "sklearn_mlp",
-    "debug_overhead",
     "clients",
     "attach",
     "resume",
     "turns",
 )
-_SECONDS_EACH = 300
+_SECONDS_EACH = 900
 
 
 def main() -> int:

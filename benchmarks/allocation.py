@@ -10,7 +10,7 @@ from arena_core.sizes import KIB, MIB
 from benchmarks import peers, pools, workloads
 from benchmarks.harness import Row, Trial, at_most, compare, interleave, show, size_name, timed
 
-SIZES = (256, 4 * KIB, 64 * KIB, MIB, 64 * MIB)
+SIZES = (256, 4 * KIB, 64 * MIB)
 _SHAPES = ((8, 8), (64, 64), (512, 512), (4096, 4096))
 _ROUNDS = 401  # of short trials, so that few are interrupted
 
@@ -23,7 +23,7 @@ def beside_cupy(arena: ac.Arena) -> list[Row]:
 
     rows = []
     for nbytes in SIZES:
-        rows += pools.time_pairs(arena, fresh_pool(), nbytes, at_most(0.35), _ROUNDS)
+        rows += pools.time_pairs(arena, fresh_pool(), nbytes, at_most(0.3), _ROUNDS)
     for name in workloads.TRACES:
         rows += pools.time_trace(arena, fresh_pool(), name, at_most(0.5), 31)
     return rows

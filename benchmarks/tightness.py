@@ -1,7 +1,6 @@
 """How much an arena reserves for what is live in it. These figures do not depend on the machine."""
 
 import itertools
-import statistics
 from typing import Any
 
 import arena_client as ac
@@ -50,8 +49,8 @@ def run() -> list[Row]:
             )
             for name in workloads.TRACES
         ]
-        mean = statistics.mean(row.value for row in rows if row.value)
-        rows.append(Row("peak reserved, mean of the four", "peak live", mean, at_most(1.07)))
+        work = "a cache that grows by concatenation"
+        rows.append(peak(owner.address, work, workloads.growing_cache(), at_most(1.15)))
         for shape in workloads.SYNTHETIC:
             work = f"{shape.__name__.replace('_', ' ')} (synthetic)"
             rows.append(peak(owner.address, work, shape(), None))

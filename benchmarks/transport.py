@@ -32,7 +32,7 @@ def calls(address: str, bare: grpc.Channel) -> list[Row]:
     target = addresses.grpc_target(Path(address))
     with (
         grpc.insecure_channel(target, GRPC_OPTIONS) as channel,
-        ac.connect(address, mode="rpc") as arena,
+        ac.connect(address) as leased,
     ):
         stub = ArenaServiceStub(channel)
         token = stub.OpenArena(pb.OpenArenaRequest(name="benchmark")).token
@@ -42,12 +42,15 @@ def calls(address: str, bare: grpc.Channel) -> list[Row]:
             trial = timed(lambda: stub.Alloc(pb.AllocRequest(token=token, sizes=sizes)), repeat)
             return _then(trial, lambda: stub.Reset(pb.ResetRequest(token=token)))
 
-        held: list[ac.Storage] = []
+        def lease_and_return() -> None:
+            leased.alloc(2 * MIB).free()
+            assert leased.trim() == 2 * MIB
+
         trials = {
             "empty": timed(lambda: empty(b""), 50),
             "one": allocs(1, 50),
             "batch": allocs(1000, 5),
-            "client": _then(timed(lambda: held.append(arena.alloc(4096)), 50), arena.reset),
+            "lease": timed(lease_and_return, 10),
         }
         times = interleave(trials, rounds=61, warm_up=3)
         stub.CloseArena(pb.CloseArenaRequest(token=token))
@@ -55,8 +58,8 @@ def calls(address: str, bare: grpc.Channel) -> list[Row]:
         compare(work, "an empty `grpc.aio` call", times[name], times["empty"], goal)
         for work, name, goal in [
             ("one `Alloc` RPC", "one", at_most(1.25)),
-            ("`arena.alloc` in `rpc` mode: that RPC and the client's work", "client", None),
             ("1,000 allocations in one RPC", "batch", at_most(10)),
+            ("leasing and returning 2 MiB", "lease", at_most(4)),
         ]
     ]
 

@@ -131,4 +131,15 @@ def growing_buffers() -> Step:
     return script.operations
 
 
+def growing_cache() -> Step:
+    """Decoding from one token: 24 caches, each replaced by a longer copy at every token."""
+    script = _Script()
+    caches = [script.alloc(16 * KIB) for _ in range(24)]
+    for tokens in range(2, 201):
+        for index, block in enumerate(caches):
+            caches[index] = script.alloc(tokens * 16 * KIB)
+            script.free(block)
+    return script.operations
+
+
 SYNTHETIC = (ragged_batches, request_queue, random_lifetimes, growing_buffers)

@@ -1,0 +1,1 @@
+"""Programs that never import arena-broker. ``benchmarks.jobs`` runs each in several ways."""
