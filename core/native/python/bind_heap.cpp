@@ -108,27 +108,34 @@ void bind_blocks(nb::class_<SharedHeap>& heap) {
       .def_prop_ro("usable", &Heap::usable);
 }
 
+// Reclaims without the GIL. A million ids take long to list, so other threads get turns meanwhile.
+template <class Work>
+nb::list reclaim(bool list_dead, Work work) {
+  std::vector<BlockId> dead;
+  {
+    const nb::gil_scoped_release unlocked;
+    work(list_dead ? &dead : nullptr);
+  }
+  nb::list ids;
+  for (const BlockId id : dead) {
+    ids.append(id);
+    if (ids.size() % 8192 == 0) const nb::gil_scoped_release turn;
+  }
+  return ids;
+}
+
 void bind(nb::class_<Scopes> scopes) {
   scopes.def("enter", &Scopes::enter)
       .def("keep", &Scopes::keep)
       .def("mark_step_boundary", &Scopes::mark_step_boundary)
       .def("advance_step", &Scopes::advance_step)
-      .def(
-          "exit",
-          [](Scopes& self, ScopeId scope, bool failed, SiteId site, bool list_dead) {
-            std::vector<BlockId> dead;
-            self.exit(scope, failed, site, list_dead ? &dead : nullptr);
-            return dead;
-          },
-          Unlocked())
-      .def(
-          "reset",
-          [](Scopes& self, SiteId site, bool list_dead) {
-            std::vector<BlockId> dead;
-            self.reset(site, list_dead ? &dead : nullptr);
-            return dead;
-          },
-          Unlocked());
+      .def("exit",
+           [](Scopes& self, ScopeId scope, bool failed, SiteId site, bool list_dead) {
+             return reclaim(list_dead, [&](auto* dead) { self.exit(scope, failed, site, dead); });
+           })
+      .def("reset", [](Scopes& self, SiteId site, bool list_dead) {
+        return reclaim(list_dead, [&](auto* dead) { self.reset(site, dead); });
+      });
 }
 
 void bind(nb::class_<Captures> captures) {
@@ -216,10 +223,8 @@ void bind(nb::class_<Reports> reports) {
       .def("framework_block", &Reports::framework_block)
       .def("dead_at", &Reports::dead_at)
       .def("live_blocks", [](Reports& self) { return describe(self.live_blocks()); })
-      .def("live_blocks_after",
-           [](Reports& self, BlockId after, size_t most) {
-             return describe(self.live_blocks(after, most));
-           })
+      .def("live_blocks_after", [](Reports& self, BlockId after,
+                                   size_t most) { return describe(self.live_blocks(after, most)); })
       .def("stale_blocks", [](Reports& self) { return describe(self.stale_blocks()); })
       .def("counters",
            [](Reports& self) {
