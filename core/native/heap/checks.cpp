@@ -11,12 +11,15 @@ void Checks::verify_all(SiteId site) {
   heap_.pool.for_each_free(
       [&](Span span, Stream on) { heap_.sanitizer->check_free(span, on, site); });
   heap_.recycler.check_quarantine(site);
-  heap_.blocks.for_each([&](Slot slot) {
-    const Block& block = heap_.blocks[slot];
-    if (block.fate == Fate::kLive && block.flags & kGuarded) {
-      const Stream stream = heap_.pool.frameworks().or_home(block.stream);
-      heap_.sanitizer->check_live(heap_.describe(slot), heap_.pool.span(block.node), stream, site);
-    }
+  heap_.sites.unwatched([&] {
+    heap_.blocks.for_each([&](Slot slot) {
+      const Block& block = heap_.blocks[slot];
+      if (block.fate == Fate::kLive && block.flags & kGuarded) {
+        const Stream stream = heap_.pool.frameworks().or_home(block.stream);
+        heap_.sanitizer->check_live(heap_.describe(slot), heap_.pool.span(block.node), stream,
+                                    site);
+      }
+    });
   });
 }
 
@@ -41,10 +44,12 @@ std::vector<Leak> Checks::leaks() {
 }
 
 void Checks::scan_live_blocks() {
-  heap_.blocks.for_each([&](Slot slot) {
-    const Block& block = heap_.blocks[slot];
-    if (block.fate == Fate::kLive && block.flags & kGuarded)
-      heap_.sanitizer->scan(heap_.blocks.info(slot));
+  heap_.sites.unwatched([&] {
+    heap_.blocks.for_each([&](Slot slot) {
+      const Block& block = heap_.blocks[slot];
+      if (block.fate == Fate::kLive && block.flags & kGuarded)
+        heap_.sanitizer->scan(heap_.blocks.info(slot));
+    });
   });
 }
 

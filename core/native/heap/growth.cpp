@@ -34,7 +34,7 @@ std::vector<SiteTotal> Growth::totals() {
   return heap_.sites.totals();
 }
 
-std::vector<KeptBlock> Growth::sample(SiteId site, u64 since, bool watch) {
+std::vector<KeptBlock> Growth::sample(SiteId site, u64 since) {
   const HeapLock lock(heap_);
   if (!heap_.usable()) return {};
   std::vector<std::pair<u64, Slot>> by_age;
@@ -53,8 +53,11 @@ std::vector<KeptBlock> Growth::sample(SiteId site, u64 since, bool watch) {
     const Block& block = heap_.blocks[by_age[first + n * count / taken].second];
     const bool framework = block.flags & kFramework;
     found.push_back({block.address, block.size, framework});
-    // Another process may read a storage, since its pages are shared.
-    if (watch && framework) heap_.sites.watch(site, {block.address, block.address + block.size});
+    // Another process may read a storage, and the newest of a few blocks may not be filled yet.
+    if (framework && by_age.size() >= 4) {
+      heap_.sites.watch(site, {block.address, block.address + block.size},
+                        !heap_.device->queues_work);
+    }
   }
   return found;
 }

@@ -23,8 +23,8 @@ class Growth {
 
   // An even sample of a site's live blocks that were allocated from `since` on. It leaves out the
   // oldest, which may be state that was made once, and the newest, which may still be in use.
-  // With `watch`, the pages of some of them are watched until the climb ends.
-  std::vector<KeptBlock> sample(SiteId site, u64 since, bool watch);
+  // They are watched for uses until the climb ends.
+  std::vector<KeptBlock> sample(SiteId site, u64 since);
   // The site of the framework's block that starts at each address, or 0.
   std::vector<SiteId> sites_at(const std::vector<u64>& addresses);
 

@@ -35,6 +35,7 @@ BlockId Reports::framework_block(u64 start) {
 
 bool Reports::dead_at(u64 address) {
   const HeapLock lock(heap_);
+  heap_.sites.note_operand(address);
   return heap_.sanitizer && heap_.sanitizer->last_tenant(address);
 }
 

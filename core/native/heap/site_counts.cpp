@@ -62,6 +62,7 @@ void SiteCounts::climb(SiteId id, int index, u64 from, u64 to) {
 void SiteCounts::died(SiteId id, Span block) {
   Site& site = at(id);
   site.bytes -= block.size();
+  if (!watched_operands_.empty()) watched_operands_.erase(block.begin);
   if (site.reported >= 0 && site.watch.covers(block)) site.watch.stop();
   for (size_t index = 0; index < site.tiers.size(); ++index) {
     const Tier& tier = site.tiers[index];
@@ -134,9 +135,17 @@ std::vector<Climb> SiteCounts::climbs() {
   return found;
 }
 
-void SiteCounts::watch(SiteId id, Span block) {
+void SiteCounts::watch(SiteId id, Span block, bool on_host) {
   Site& site = at(id);
-  if (site.reported >= 0) site.watch.add(block);
+  if (site.reported < 0 || !(on_host || sees_operands_)) return;
+  site.watch.add(block, on_host);
+  if (!on_host) watched_operands_[block.begin] = id;
+}
+
+void SiteCounts::note_operand(u64 block_address) {
+  sees_operands_ = true;
+  const auto entry = watched_operands_.find(block_address);
+  if (entry != watched_operands_.end()) sites_[entry->second].watch.note_use(block_address);
 }
 
 std::vector<Leak> SiteCounts::leaks() const {

@@ -7,10 +7,11 @@
 #pragma once
 
 #include <array>
+#include <unordered_map>
 #include <vector>
 
-#include "heap/page_watch.h"
 #include "heap/trends.h"
+#include "heap/use_watch.h"
 
 namespace arena {
 
@@ -41,7 +42,16 @@ class SiteCounts {
   // The climbs that have doubled, and the large ones that have ended, since the last call.
   std::vector<Climb> take_news();
   std::vector<Climb> climbs();  // those that have been in the news and have not ended
-  void watch(SiteId site, Span block);
+  // A GPU's blocks can be watched only once some operator's arguments have been noted.
+  void watch(SiteId site, Span block, bool on_host);
+  void note_operand(u64 block_address);
+  // Runs one of debug mode's own scans, whose reads are not uses.
+  template <class Scan>
+  void unwatched(Scan scan) {
+    for (Site& site : sites_) site.watch.touched();
+    scan();
+    for (Site& site : sites_) site.watch.rewind();
+  }
   std::vector<Leak> leaks() const;
   std::vector<SiteTotal> totals() const;
 
@@ -76,7 +86,7 @@ class SiteCounts {
     int reported = -1;  // the tier that is in the news
     Burst burst;
     Trend trend;
-    PageWatch watch;
+    UseWatch watch;
   };
 
   Site& at(SiteId& site);
@@ -87,6 +97,8 @@ class SiteCounts {
 
   std::vector<Site> sites_;
   std::vector<Climb> news_;
+  std::unordered_map<u64, SiteId> watched_operands_;
+  bool sees_operands_ = false;
   Moment now_;
   u64 alarm_ = ~u64{0};
 };

@@ -92,11 +92,10 @@ void bind_growth(nb::module_& module) {
       .def("take_news", [](Growth& self) { return describe(self.take_news()); })
       .def("climbs", [](Growth& self) { return describe(self.climbs()); })
       .def("sample",
-           [](Growth& self, SiteId site, u64 since, bool watch) {
-             return records("KeptBlock", self.sample(site, since, watch),
-                            [](const KeptBlock& each) {
-                              return nb::make_tuple(each.address, each.size, each.framework);
-                            });
+           [](Growth& self, SiteId site, u64 since) {
+             return records("KeptBlock", self.sample(site, since), [](const KeptBlock& each) {
+               return nb::make_tuple(each.address, each.size, each.framework);
+             });
            })
       .def("totals", [](Growth& self) {
         return records("SiteTotal", self.totals(), [](const SiteTotal& each) {

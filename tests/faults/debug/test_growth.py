@@ -42,6 +42,12 @@ def test_a_loop_with_no_steps_is_warned_of_at_once_and_its_size_is_only_the_grow
     assert leak.nbytes == pytest.approx(200 * BLOCK, rel=0.02)
 
 
+def test_a_check_of_all_memory_is_not_a_use(arena):
+    history = [block() for _ in range(200)]
+    arena.check()
+    assert [each.nbytes for each in arena.findings()] == [pytest.approx(len(history) * BLOCK, 0.02)]
+
+
 def test_growth_within_each_epoch_is_logged_before_the_program_ends(arena):
     for _ in range(3):
         losses = []
@@ -134,6 +140,12 @@ def collect_and_concatenate_each_epoch():
         assert np.concatenate([block() for _ in range(160)]).all()
 
 
+def leave_cycles_to_the_collector():
+    for _ in range(1200):
+        node = [block()]
+        node.append(node)
+
+
 def sum_losses_for_one_backward_pass():
     weight, total = torch.ones(8, requires_grad=True), 0
     for _ in range(1000):
@@ -151,6 +163,7 @@ def sum_losses_for_one_backward_pass():
         begin_to_fill_a_deque,
         fill_a_cache_that_evicts,
         collect_and_concatenate_each_epoch,
+        leave_cycles_to_the_collector,
         sum_losses_for_one_backward_pass,
     ],
 )

@@ -33,6 +33,7 @@ class Holding:
     uniform: bool = False  # they have that size
     visible: bool = False  # the program can reach them, and not only through an autograd graph
     numpy: bool = False  # it reaches them as NumPy arrays
+    cupy: bool = False
     bounded: bool = False  # they are in a deque or an lru_cache that has a limit
     parameters: bool = False
     slice_bytes: int | None = None  # if only small views of them are left, the bytes in view
@@ -111,6 +112,7 @@ class _Census:
             uniform=most(lambda block: block.size == size),
             visible=2 * sum(block in self._kinds for block in sample) >= len(sample),
             numpy=held_as("numpy", "ndarray"),
+            cupy=held_as("cupy", "ndarray"),
             bounded=2 * len(self._bounded.intersection(sample)) >= len(sample),
             parameters=held_as("torch.nn", "Parameter"),
             slice_bytes=self._in_view[sample[len(sample) // 2]] if sliced else None,

@@ -27,6 +27,7 @@ _ARRAY_BYTES_PER_STEP = 1024
 _CPU_TENSOR_BYTES_PER_STEP = MIB
 
 _UNUSED = "the program never used them again"
+_CYCLES = "they are in reference cycles, so they wait for the garbage collector"
 _SLOW = "that is too slow to count as a leak"
 
 
@@ -42,11 +43,14 @@ class Suspect:
     climb: Climb
     holding: Holding = field(default_factory=Holding)
     kept_by_graph: bool = False  # its blocks are out of the program's reach while a graph grows
+    in_cycles: bool = False  # the garbage collector has freed its blocks
     wasted_epochs: int = 0
 
     @property
     def excuse(self) -> str | None:
-        """Why the growth is known to be wanted."""
+        """Why the growth is known to be wanted, or to have an end."""
+        if self.in_cycles:
+            return _CYCLES
         if self.holding.bounded:
             return "they are in a container that has a limit"
         if self.holding.parameters:
@@ -57,6 +61,10 @@ class Suspect:
     def large(self) -> bool:
         return self.climb.nbytes >= LEAST_BYTES and self.climb.rises >= _LEAST_RISES
 
+    def untouched(self, climb: Climb) -> bool:
+        """On a GPU, only the uses by PyTorch's operators are seen."""
+        return climb.touched is False and not self.holding.cupy
+
     @property
     def unused(self) -> bool:
         """Whether a loop has kept many blocks that nothing has touched since."""
@@ -64,7 +72,7 @@ class Suspect:
         # A checkpoint that is loaded or copied has mixed sizes, and no other work goes with it.
         loop = holding.uniform or climb.allocated_meanwhile >= _BY_PRODUCT * climb.nbytes
         kept = holding.visible or (self.kept_by_graph and climb.rises >= _EPOCH_RISES)
-        return self.large and climb.touched is False and loop and kept and not self.excuse
+        return self.large and self.untouched(climb) and loop and kept and not self.excuse
 
 
 def _grew(climb: Climb) -> str:
@@ -74,7 +82,7 @@ def _grew(climb: Climb) -> str:
 def while_growing(suspect: Suspect) -> Verdict | None:
     """Judge a climb that goes on. A mention warns of it, in case the program does not survive."""
     climb, holding = suspect.climb, suspect.holding
-    if not suspect.large or holding.bounded:
+    if not suspect.large or holding.bounded or suspect.in_cycles:
         return None
     if holding.slice_bytes:
         return Verdict(
@@ -95,7 +103,9 @@ def after_epoch(suspect: Suspect, climb: Climb) -> Verdict | None:
     if not long or holding.bounded or holding.parameters or not (holding.visible or stepped):
         return None
     grew = f"{_grew(climb)} before they were freed"
-    if climb.touched is False:
+    if suspect.in_cycles:
+        return Verdict(False, f"{grew}; {_CYCLES}")
+    if suspect.untouched(climb):
         waste = _UNUSED
     elif _only_summed(holding, climb):
         waste = "they were kept only to be added up, which a running total does without them"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -36,7 +37,7 @@ class Counts(Protocol):
     def take_news(self) -> list[Climb]: ...
     def climbs(self) -> list[Climb]: ...
     def totals(self) -> list[SiteTotal]: ...
-    def sample(self, site: int, since: int, watch: bool, /) -> list[KeptBlock]: ...
+    def sample(self, site: int, since: int, /) -> list[KeptBlock]: ...
     def sites_at(self, addresses: Sequence[int], /) -> list[int]: ...
 
 
@@ -99,14 +100,19 @@ class LeakWatch:
             self._busy.release()
 
     def _examine(self, growth: Counts, rising: Sequence[Climb]) -> None:
-        samples = {
-            each.site: growth.sample(each.site, each.began, self._on_host) for each in rising
-        }
+        samples = {each.site: growth.sample(each.site, each.began) for each in rising}
         holdings = holders.examine(samples)
         for climb in rising:
             suspect = self._suspects.setdefault(climb.site, Suspect(climb))
             suspect.climb = climb
             suspect.holding = holdings.get(climb.site, suspect.holding)
+        # The next look comes at twice the size, by when the growth could have been judged.
+        large = [each.site for each in rising if 2 * each.nbytes >= rules.LEAST_BYTES]
+        if (large := [s for s in large if self._suspects[s].holding.visible]) and gc.isenabled():
+            gc.collect()
+            for site in large:
+                left = growth.sites_at([each.address for each in samples[site]])
+                self._suspects[site].in_cycles |= 2 * left.count(0) > len(left)
         if torch := holders.loaded_torch():
             for keeper in self._graphs.look(torch):
                 self._blame(keeper)
