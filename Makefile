@@ -16,7 +16,7 @@ comma := ,
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint stubs sanitize test-cuda test-models test-operators test-numpy test-install \
-	wheels test-deploy test-released soak bench gpu-check gpu-bench
+	wheels test-deploy test-gallery test-released soak bench gpu-check gpu-bench
 
 demo: $(VENV)/.demo
 	$(BIN)/arena-broker demo
@@ -43,6 +43,9 @@ test-cuda: $(CUDA_VENV)/.test
 
 test-models: $(VENV)/.test
 	$(BIN)/python -m tests.frameworks.cpu.pretrained
+
+test-gallery: $(VENV)/.test
+	$(BIN)/python -m tests.faults.debug.unedited
 
 test-operators: $(VENV)/.test
 	$(BIN)/python -m tests.frameworks.cpu.operator_suite

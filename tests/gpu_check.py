@@ -53,6 +53,7 @@ CHECKS = [
     Check("two-gpus", _ARITHMETIC, "two_gpus", gpus=2),
     Check("streams-and-threads", _ARITHMETIC, "prefetching"),
     Check("programs", "frameworks/cuda/test_programs.py", "_cases and not stock", 900),
+    Check("leaks", "frameworks/cuda/test_leaks.py"),
     Check("refresh", "contract/test_refresh.py frameworks/cuda/test_refresh.py"),
     Check("pause", "contract/test_pause.py"),
     Check("turns", "contract/test_turns.py frameworks/cuda/test_turns.py"),

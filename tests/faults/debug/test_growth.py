@@ -90,6 +90,22 @@ def test_kept_outputs_are_a_leak_by_their_size_while_their_graphs_are_still_smal
     assert (tag(leak.allocated), leak.bytes_per_step) == ("outputs", MIB)
 
 
+def test_outputs_of_an_evaluation_with_gradients_on_keep_their_activations(arena):
+    nn, outputs = torch.nn, []
+    model = nn.Sequential(nn.Linear(16, 512), nn.ReLU(), nn.Linear(512, 4))
+    for _ in range(200):
+        outputs.append(model(torch.ones(64, 16)))  # evaluation
+    torch.cat(outputs)
+    assert [tag(each.allocated) for each in arena.findings()] == ["evaluation"]
+
+
+def test_kept_arrays_of_varying_sizes_are_a_leak(arena):
+    kept = []
+    for number in range(200):
+        kept.append(np.ones(BLOCK + 1000 * (number % 37), np.uint8))  # varying
+    assert [tag(each.allocated) for each in arena.findings()] == ["varying"]
+
+
 def test_a_few_bytes_a_step_are_only_mentioned(arena):
     accuracy = []
     for _ in range(30):
@@ -103,6 +119,17 @@ def load_and_use():
     dataset = [block() for _ in range(200)]
     assert sum(each.max() for each in dataset) == 200
     return dataset
+
+
+def load_and_only_count():
+    return [np.ones(BLOCK, np.uint8) for _ in range(200)]
+
+
+def run_one_deep_forward_pass_with_gradients_on():
+    states = [torch.ones(BLOCK // 4, requires_grad=True)]
+    for _ in range(80):
+        states.append(states[-1].tanh().sigmoid().tanh())
+    return states[-1]
 
 
 def load_for_a_forked_worker():
@@ -158,6 +185,8 @@ def sum_losses_for_one_backward_pass():
     "program",
     [
         load_and_use,
+        load_and_only_count,
+        run_one_deep_forward_pass_with_gradients_on,
         load_for_a_forked_worker,
         load_and_go_on_to_other_work,
         begin_to_fill_a_deque,

@@ -5,17 +5,14 @@ Such a graph may hold almost no tensor memory, so it is measured in nodes.
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
-import linecache
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from arena_core import _native
-from arena_core.findings import Frame, Place
 
 _MOST_NODES = 100_000  # that one look visits
 _MOST_TRIED = 300  # of the oldest nodes, to see whether a backward pass could still use them
@@ -60,7 +57,7 @@ class GraphWatch:
             if len(nodes) < _GROWN * earlier.nodes:
                 graphs[site] = _Graph(earlier.nodes, earlier.newest, graphs[site].spent)
             # A large tensor with a growing graph is a forward pass that is under way.
-            elif earlier.spent or len(tensors) >= _MANY_TENSORS or tensors[0].numel() == 1:
+            elif earlier.spent or tensors[0].numel() == 1 or _separate(tensors, len(nodes)):
                 keepers.append(Keeper(site, len(nodes), earlier.spent))
         self._earlier = graphs
         return keepers
@@ -80,6 +77,12 @@ class GraphWatch:
             if site:
                 by_site[site].append(tensor)
         return by_site
+
+
+def _separate(tensors: Sequence[Any], nodes: int) -> bool:
+    """Return whether many tensors have graphs of their own, unlike the layers of one pass."""
+    newest = len(_reach([tensors[0].grad_fn], set()))
+    return len(tensors) >= _MANY_TENSORS and _MANY_TENSORS * newest <= nodes
 
 
 def _number(node: Any) -> int:
@@ -116,36 +119,3 @@ def _spent(nodes: Sequence[Any]) -> bool:
     except RuntimeError:
         return True
     return False
-
-
-def accumulating_place(created: Place) -> Place:
-    """Return the ``+=`` that adds to a tensor in place, if there is one, or else ``created``."""
-    if not created:
-        return created
-    file, line, function = created[0]
-    try:
-        nodes = list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
-    except (SyntaxError, ValueError):
-        return created
-    names = {
-        ast.unparse(target)
-        for node in nodes
-        if isinstance(node, ast.Assign) and node.lineno == line
-        for target in node.targets
-    }
-    lines = [
-        node.lineno
-        for node in nodes
-        if isinstance(node, ast.AugAssign)
-        and isinstance(node.op, ast.Add)
-        and ast.unparse(node.target) in names
-        and node.lineno > line
-    ]
-    if not lines:
-        return created
-    for node in nodes:  # the walk meets outer functions first
-        if isinstance(node, ast.FunctionDef) and node.lineno <= min(lines) <= (
-            node.end_lineno or 0
-        ):
-            function = node.name
-    return (Frame(file, min(lines), function),)

@@ -31,6 +31,7 @@ class Holding:
     framework: bool = True  # a framework allocated them, so they are not storages
     block_bytes: int = 0  # the most common size
     uniform: bool = False  # they have that size
+    alike: bool = False  # they are within a factor of two of it
     visible: bool = False  # the program can reach them, and not only through an autograd graph
     numpy: bool = False  # it reaches them as NumPy arrays
     cupy: bool = False
@@ -110,6 +111,7 @@ class _Census:
             framework=any(block.framework for block in sample),
             block_bytes=size,
             uniform=most(lambda block: block.size == size),
+            alike=most(lambda block: size / 2 <= block.size <= 2 * size),
             visible=2 * sum(block in self._kinds for block in sample) >= len(sample),
             numpy=held_as("numpy", "ndarray"),
             cupy=held_as("cupy", "ndarray"),

@@ -44,6 +44,7 @@ class Suspect:
     holding: Holding = field(default_factory=Holding)
     kept_by_graph: bool = False  # its blocks are out of the program's reach while a graph grows
     in_cycles: bool = False  # the garbage collector has freed its blocks
+    collected: bool = False  # a comprehension allocates its blocks
     wasted_epochs: int = 0
 
     @property
@@ -62,17 +63,18 @@ class Suspect:
         return self.climb.nbytes >= LEAST_BYTES and self.climb.rises >= _LEAST_RISES
 
     def untouched(self, climb: Climb) -> bool:
-        """On a GPU, only the uses by PyTorch's operators are seen."""
-        return climb.touched is False and not self.holding.cupy
+        """On a GPU only PyTorch's uses are seen. A comprehension keeps its results on purpose."""
+        wanted = self.collected and self.holding.visible
+        return climb.touched is False and not self.holding.cupy and not wanted
 
     @property
     def unused(self) -> bool:
         """Whether a loop has kept many blocks that nothing has touched since."""
         climb, holding = self.climb, self.holding
         # A checkpoint that is loaded or copied has mixed sizes, and no other work goes with it.
-        loop = holding.uniform or climb.allocated_meanwhile >= _BY_PRODUCT * climb.nbytes
-        kept = holding.visible or (self.kept_by_graph and climb.rises >= _EPOCH_RISES)
-        return self.large and self.untouched(climb) and loop and kept and not self.excuse
+        loop = holding.alike or climb.allocated_meanwhile >= _BY_PRODUCT * climb.nbytes
+        kept = (holding.visible and loop) or (self.kept_by_graph and climb.rises >= _EPOCH_RISES)
+        return self.large and self.untouched(climb) and kept and not self.excuse
 
 
 def _grew(climb: Climb) -> str:

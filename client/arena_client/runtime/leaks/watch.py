@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from arena_client.runtime.findings_log import FindingsLog
-from arena_client.runtime.leaks import holders, rules
-from arena_client.runtime.leaks.graphs import GraphWatch, Keeper, accumulating_place
+from arena_client.runtime.leaks import holders, rules, source
+from arena_client.runtime.leaks.graphs import GraphWatch, Keeper
 from arena_client.runtime.leaks.rules import Suspect, Verdict
 from arena_core.climbs import Climb, KeptBlock, SiteTotal
 from arena_core.findings import Finding, format_place
@@ -103,7 +103,9 @@ class LeakWatch:
         samples = {each.site: growth.sample(each.site, each.began) for each in rising}
         holdings = holders.examine(samples)
         for climb in rising:
-            suspect = self._suspects.setdefault(climb.site, Suspect(climb))
+            if not (suspect := self._suspects.get(climb.site)):
+                collected = source.in_comprehension(self._log.place(climb.site))
+                suspect = self._suspects[climb.site] = Suspect(climb, collected=collected)
             suspect.climb = climb
             suspect.holding = holdings.get(climb.site, suspect.holding)
         # The next look comes at twice the size, by when the growth could have been judged.
@@ -143,7 +145,7 @@ class LeakWatch:
             + (f" and {format_size(nbytes)} of saved tensors" if nbytes else "")
             + " so far; keep its .item() or .detach() instead"
         )
-        kept = accumulating_place(self._log.place(keeper.site))
+        kept = source.accumulating_place(self._log.place(keeper.site))
         largest = max(hidden, key=lambda each: each.climb.nbytes, default=None)
         allocated = self._log.place(largest.climb.site) if largest else kept
         finding = Finding(
