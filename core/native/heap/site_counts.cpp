@@ -66,7 +66,7 @@ void SiteCounts::died(SiteId id, Span block) {
   if (site.reported >= 0 && site.watch.covers(block)) site.watch.stop();
   for (size_t index = 0; index < site.tiers.size(); ++index) {
     const Tier& tier = site.tiers[index];
-    if (!tier.falling && site.bytes < tier.origin + tier.height() / 2) end_climb(id, index);
+    if (!tier.falling && site.bytes < tier.peak - tier.growth() / 2) end_climb(id, index);
   }
 }
 
