@@ -27,10 +27,7 @@ def test_it_names_the_test_with_warnings_as_errors_and_few_descriptors(project, 
     address = str(project.broker.socket)
     project.write("pytest.ini", "[pytest]\nfilterwarnings = error\n")
     project.write("test_a.py", SUITE.replace("COUNT", str(tests)).replace("ADDRESS", repr(address)))
-    done = project.run(
-        *(project.joined, "--findings=found.json", *command, "-q", "-p", "arena"),
-        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
-    )
+    done = project.run(project.joined, "--findings=found.json", *command, "-q", "-p", "no:asyncio")
     assert done.returncode == 3 and f"{tests + 2} passed" in done.stdout, done.stdout + done.stderr
     assert [each["test"] for each in project.findings()] == ["test_a.py::test_culprit"]
     assert "during test_a.py::test_culprit" in done.stderr
