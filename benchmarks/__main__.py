@@ -12,7 +12,6 @@ NAMES = (
     "numpy_programs",
     "standin",
     "allocation",
-    "native",
     "tightness",
     "transport",
     "clients",

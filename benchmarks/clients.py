@@ -11,7 +11,6 @@ import resource
 import subprocess
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import arena_client as ac
@@ -48,11 +47,6 @@ class Crowd:
     def call(self) -> None:
         next(self._turns)._runtime.session.call(pb.GetStatsRequest(), pb.GetStatsResponse)
 
-    def grow_and_trim(self) -> None:
-        arena = next(self._turns)
-        arena.alloc("2MiB").free()
-        assert arena.trim()
-
     def resident_bytes(self) -> int:
         pages = int(Path(f"/proc/{self._pid}/statm").read_text().split()[1])
         return pages * resource.getpagesize()
@@ -85,13 +79,8 @@ def run() -> list[Row]:
     rows, beside = [], f"{FEW} clients"
     with contextlib.ExitStack() as stack:
         many, few = Crowd(stack, MANY), Crowd(stack, FEW)
-        for name, method, repeat in [
-            ("A call", Crowd.call, 128),
-            ("Leasing and returning 2 MiB", Crowd.grow_and_trim, 32),
-        ]:
-            trials = {crowd: timed(partial(method, crowd), repeat) for crowd in (many, few)}
-            times = interleave(trials, rounds=11)
-            rows.append(compare(f"{name} with {MANY} clients", beside, times[many], times[few]))
+        times = interleave({crowd: timed(crowd.call, 128) for crowd in (many, few)}, rounds=11)
+        rows.append(compare(f"A call with {MANY} clients", beside, times[many], times[few]))
         large, small = many.resident_bytes(), few.resident_bytes()
     detail = (
         f"{large / MIB:.1f} MiB beside {small / MIB:.1f} MiB, or "

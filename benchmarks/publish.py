@@ -1,14 +1,22 @@
-"""Rewrites the tables in docs/performance.md, and the README's chart, from a result file."""
+"""Rewrites the tables in docs/performance.md and the README from a result file."""
 
 import argparse
 import re
 import sys
 from pathlib import Path
 
-from benchmarks import chart
 from benchmarks.harness import Row
 from benchmarks.results import Results
 from benchmarks.runner import ROOT
+
+# For each of the README's rows, its words and a pattern for the page's. The highest match counts.
+_HEADLINES = {
+    "a GPT-2 training step on the CPU under `run`": r"`gpt` under `run` \| stock",
+    "the same step under `run --debug`": r"`gpt` under `run --debug` \| stock",
+    "a ResNet training step on the CPU under `run`": r"`resnet` under `run` \| stock",
+    "the worst case of `run --debug`, a loop on tiny arrays": r"[^|]*--debug` \| plain",
+    "allocating and freeing 4 KiB from Python": r"`alloc[^|]* 4 KiB \| CuPy",
+}
 
 
 def _line(row: Row) -> str:
@@ -17,34 +25,50 @@ def _line(row: Row) -> str:
     return "| " + " | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in cells) + " |"
 
 
-def _table(name: str, results: Results) -> str:
-    command = "make gpu-bench" if name.startswith("gpu.") else f"make bench ONLY={name}"
-    lines = ["| Work | Beside | Result | Target | Figures |", "| --- | --- | --- | --- | --- |"]
-    lines += map(_line, results.sections[name])
-    busy = f", under a load average of {results.load:.1f}" if results.busy else ""
-    return "\n".join([*lines, "", f"`{command}`, on {results.hardware}{busy}."])
+def _table(rows: list[Row]) -> str:
+    heading = ["| Work | Beside | Result | Target | Figures |", "|---|---|---|---|---|"]
+    return "\n".join([*heading, *map(_line, rows)])
+
+
+def _fill(page: str, name: str, text: str) -> str:
+    place = re.search(rf"<!-- figures: {re.escape(name)} -->\n(.*?)<!-- end -->", page, re.S)
+    if not place:
+        raise ValueError(f"the page has no <!-- figures: {name} --> marker")
+    return f"{page[: place.start(1)]}{text}\n{page[place.end(1) :]}"
 
 
 def rewrite(page: str, results: Results) -> str:
     """Replace what stands between each section's markers. Other sections stay as they are."""
-    blocks = {name: _table(name, results) for name in results.sections}
-    on_gpu = any(name.startswith("gpu.") for name in blocks)
+    for name, rows in results.sections.items():
+        page = _fill(page, name, _table(rows))
+    on_gpu = any(name.startswith("gpu.") for name in results.sections)
     versions = ", ".join(f"{name} {version}" for name, version in results.software.items())
-    blocks["gpu.software" if on_gpu else "software"] = f"Measured with {versions}."
-    for name, text in blocks.items():
-        place = re.search(rf"<!-- figures: {re.escape(name)} -->\n(.*?)<!-- end -->", page, re.S)
-        if not place:
-            raise ValueError(f"the page has no <!-- figures: {name} --> marker")
-        page = f"{page[: place.start(1)]}{text}\n{page[place.end(1) :]}"
-    return page
+    busy = f", under a load average of {results.load:.1f}" if results.busy else ""
+    machine = f"Measured on {results.hardware}{busy}, with {versions}."
+    return _fill(page, "gpu.software" if on_gpu else "software", machine)
 
 
-def publish(results: Results, docs: Path) -> None:
-    page = docs / "performance.md"
-    page.write_text(rewrite(page.read_text(encoding="utf-8"), results), encoding="utf-8")
-    if rows := results.sections.get("allocation"):
-        image = chart.draw(rows, results.hardware)
-        (docs / "images" / "speed.svg").write_text(image, encoding="utf-8")
+def headline(page: str) -> str:
+    """Return the README's table. It is read from the page, so that the two always agree."""
+    lines = ["| on the host, with no GPU | time | beside |", "|---|---|---|"]
+    for words, pattern in _HEADLINES.items():
+        rows = [line.split(" | ") for line in re.findall(rf"^\| {pattern}.*", page, re.M)]
+        ratios = [
+            (float(row[2].lstrip("*").partition("\N{MULTIPLICATION SIGN}")[0]), row[1])
+            for row in rows
+        ]
+        if ratios:
+            ratio, peer = max(ratios)
+            lines.append(f"| {words} | {ratio:.2f}\N{MULTIPLICATION SIGN} | {peer} |")
+    return "\n".join(lines)
+
+
+def publish(results: Results, root: Path) -> None:
+    path, readme = root / "docs" / "performance.md", root / "README.md"
+    page = rewrite(path.read_text(encoding="utf-8"), results)
+    front = _fill(readme.read_text(encoding="utf-8"), "headline", headline(page))
+    path.write_text(page, encoding="utf-8")
+    readme.write_text(front, encoding="utf-8")
 
 
 def main() -> int:
@@ -54,7 +78,7 @@ def main() -> int:
         results = Results.read(parser.parse_args().file)
         for name in results.failures:  # whose sections are incomplete
             results.sections.pop(name, None)
-        publish(results, ROOT / "docs")
+        publish(results, ROOT)
     except (OSError, ValueError) as error:
         parser.exit(1, f"{error}\n")
     print(f"Rewrote: {', '.join(results.sections) or 'nothing'}")

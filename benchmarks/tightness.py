@@ -37,7 +37,7 @@ def creep(address: str, name: str) -> Row:
             reserved.append(arena.stats().reserved_bytes)
     early, late = reserved
     detail = f"{size_name(late)} beside {size_name(early)}"
-    work = f"reserved at step 1,000, `{name}` repeating"
+    work = f"reserved at step 1,000 of the worst trace, `{name}`"
     return Row(work, "at step 10", late / early, at_most(1.01), detail=detail)
 
 
@@ -54,7 +54,8 @@ def run() -> list[Row]:
         for shape in workloads.SYNTHETIC:
             work = f"{shape.__name__.replace('_', ' ')} (synthetic)"
             rows.append(peak(owner.address, work, shape(), None))
-        return rows + [creep(owner.address, name) for name in workloads.TRACES]
+        creeps = [creep(owner.address, name) for name in workloads.TRACES]
+        return [*rows, max(creeps, key=lambda row: row.value or 0)]
 
 
 if __name__ == "__main__":

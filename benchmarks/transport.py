@@ -81,13 +81,6 @@ def reads(leased: ac.Arena, bare: grpc.Channel) -> list[Row]:
         near, far = leased.from_array(array), remote.from_array(array)
         return [
             row(
-                "`read()` of 256 MiB, `lease` mode",
-                "`array.copy()`",
-                timed(near.read),
-                timed(array.copy),
-                0.9,
-            ),
-            row(
                 "`read(out)` of 256 MiB, `lease` mode",
                 "`numpy.copyto`",
                 timed(lambda: near.read(out)),

@@ -1,6 +1,5 @@
 import itertools
 import json
-import xml.etree.ElementTree as ET
 
 import pytest
 
@@ -82,7 +81,7 @@ def test_each_row_is_saved_before_the_next_is_measured(tmp_path, monkeypatch):
     assert saved.failures == {"rows": "it ended with status 7"}
 
 
-def test_a_result_file_reaches_the_page_and_the_chart(tmp_path):
+def test_a_result_file_reaches_the_page_and_the_readme(tmp_path):
     work = "`alloc(n).free()` in a scope, 4 KiB"
     rows = [
         compare(work, "CuPy's pool", [1e-7] * 2, [2e-7] * 2, at_most(0.35)),
@@ -92,18 +91,19 @@ def test_a_result_file_reaches_the_page_and_the_chart(tmp_path):
     saved.save(tmp_path / "results.json")
     assert Results.read(tmp_path / "results.json") == saved
 
-    (tmp_path / "images").mkdir()
-    (tmp_path / "performance.md").write_text(PAGE, encoding="utf-8")
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/performance.md").write_text(PAGE, encoding="utf-8")
+    (tmp_path / "README.md").write_text("<!-- figures: headline -->\nold\n<!-- end -->")
     publish.publish(saved, tmp_path)
-    page = (tmp_path / "performance.md").read_text(encoding="utf-8")
+    page = (tmp_path / "docs/performance.md").read_text(encoding="utf-8")
     assert "(0.50 to 0.50), missed**" in page
     assert r"| a\|b |  | not measured |" in page
-    assert "`make bench ONLY=allocation`, on a <machine>." in page
-    assert page.partition("figures: native")[2] == PAGE.partition("figures: native")[2]
+    assert "Measured on a <machine>, with Python" in page
+    assert page.partition("figures: tightness")[2] == PAGE.partition("figures: tightness")[2]
     assert publish.rewrite(page, saved) == page
-    assert (
-        "100 ns beside 200 ns" in ET.parse(tmp_path / "images" / "speed.svg").getroot().itertext()
-    )
+    readme = (tmp_path / "README.md").read_text(encoding="utf-8")
+    assert "4 KiB from Python | 0.50\N{MULTIPLICATION SIGN} | CuPy's pool |" in readme
+    assert "old" not in readme
 
 
 @pytest.mark.parametrize("name", [*suite.NAMES, *SECONDS])
