@@ -53,10 +53,7 @@ def headline(page: str) -> str:
     lines = ["| on the host, with no GPU | time | beside |", "|---|---|---|"]
     for words, pattern in _HEADLINES.items():
         rows = [line.split(" | ") for line in re.findall(rf"^\| {pattern}.*", page, re.M)]
-        ratios = [
-            (float(row[2].lstrip("*").partition("\N{MULTIPLICATION SIGN}")[0]), row[1])
-            for row in rows
-        ]
+        ratios = [(float(re.findall(r"[\d.]+", row[2])[0]), row[1]) for row in rows]
         if ratios:
             ratio, peer = max(ratios)
             lines.append(f"| {words} | {ratio:.2f}\N{MULTIPLICATION SIGN} | {peer} |")
