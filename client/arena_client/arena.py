@@ -16,6 +16,7 @@ from arena_client.runtime.scope_state import ScopeState, require_outside_scopes
 from arena_client.runtime.stats import Stats
 from arena_core.devices.base import Stream
 from arena_core.findings import Finding
+from arena_core.interrupts import UninterruptedContext, uninterrupted_methods
 from arena_core.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from arena_client.debug.explain import Explanation
 
 
+@uninterrupted_methods(but=["step", "scope"])  # those two change nothing until they are entered
 class Arena:
     """Made by ``connect`` or ``spawn``. Any thread may use it.
 
@@ -164,7 +166,7 @@ class Arena:
             OutOfMemoryError: ``size`` is above the quota, or waiting could never end. If there was
                 no room within ``timeout`` seconds, it is a TimeoutError too.
         """
-        return safe_points.turn(self._runtime, size, timeout)
+        return UninterruptedContext(lambda: safe_points.turn(self._runtime, size, timeout))
 
     def pause(self, discard: Iterable[Any] = ()) -> None:
         """Copy the arena's contents to the host, and give all of its memory back to the broker.
@@ -193,7 +195,7 @@ class Arena:
         self, discard: Iterable[Any] = (), timeout: float | None = None
     ) -> contextlib.AbstractContextManager[None]:
         """Return a context that pauses the arena, and resumes it at the end."""
-        return pausing.paused(self._runtime, discard, timeout)
+        return UninterruptedContext(lambda: pausing.paused(self._runtime, discard, timeout))
 
     # Named buffers.
 

@@ -1,7 +1,7 @@
 """The C++ core. The headers in core/native/heap describe the methods of Heap and its parts."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, final
+from typing import Any, ParamSpec, TypeVar, final
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,6 +11,8 @@ from arena_core.records import BlockInfo, Corruption, Leak
 
 _Span = tuple[int, int]  # begin, end
 _MakeRoom = Callable[[int, int], None]  # size, stream
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _S = TypeVar("_S", bound=Storage)
 
 CHECKED: bool
@@ -257,6 +259,13 @@ def name_range(begin: int, end: int, sentence: str, /) -> int:
     """Make a fatal access in that range print the sentence first. Returns the range's number."""
 
 def forget_range(number: int, /) -> None: ...
+
+class Uninterrupted:
+    """Calls its ``__wrapped__``, while the main thread's signal handlers wait."""
+
+def interruptible(wait: Callable[_P, _T], /, *args: _P.args, **keywords: _P.kwargs) -> _T:
+    """Call ``wait``, which should be native, and let signal handlers run before and during it."""
+
 def limit_sigterm_handler(seconds: int, /) -> None: ...
 def report_crashes(reporter: Callable[[int, bool | None, bool], bool], /) -> None: ...
 def install_torch_cpu(libc10: str, default_generator: int, /) -> None: ...

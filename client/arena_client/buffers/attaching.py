@@ -20,6 +20,7 @@ from arena_client.transport.session import Acquired
 from arena_core.devices.base import EVERY_STREAM
 from arena_core.devices.cuda.owners import current_streams
 from arena_core.errors import ArenaError, CaptureError, VersionError
+from arena_core.interrupts import uninterrupted_methods
 from arena_core.records import BlockInfo
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits
@@ -28,6 +29,7 @@ from arena_proto import limits
 _Layout = dict[str, tuple[int, int, tuple[int, ...], "shapes.Dtype"]]
 
 
+@uninterrupted_methods()
 class AttachedBuffer(dict[str, Any]):
     """What ``Arena.attach`` returns: what was published, with a read-only storage for each array.
 

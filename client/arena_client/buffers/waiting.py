@@ -22,6 +22,7 @@ from arena_client.transport.errors import NoAnswerError, NotFoundError
 from arena_client.transport.forks import gate
 from arena_client.transport.session import Acquired
 from arena_core.errors import ArenaError, BrokerUnavailableError
+from arena_core.interrupts import interruptible
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits, link_pb2
 
@@ -75,7 +76,7 @@ class Wait(Generic[T]):
             while (result := self.attempt()) is None:
                 self.watch.settimeout(self.seconds_left)
                 with contextlib.suppress(TimeoutError, BlockingIOError):
-                    self.watch.recv(1)
+                    interruptible(self.watch.recv, 1)
         return result
 
     def attempt(self) -> T | None:

@@ -12,6 +12,7 @@ from arena_client.frameworks.torch import checks, cpu, cuda
 from arena_client.runtime.base import Runtime
 from arena_client.runtime.lease import LeaseRuntime
 from arena_core.errors import ArenaError
+from arena_core.interrupts import uninterrupted_methods
 
 _TITLES = {"numpy": "NumPy", "cupy": "CuPy", "torch": "PyTorch"}
 _HOST_HOOKS = {"numpy": numpy.use, "torch": cpu.use}
@@ -54,6 +55,7 @@ def reserve(runtime: Runtime, size: int) -> None:
         runtime.engine.reserve(size)
 
 
+@uninterrupted_methods()
 class _Use(contextlib.AbstractContextManager[None]):
     """Warns if it is never entered, since ``arena.use(name)`` alone looks like a switch."""
 

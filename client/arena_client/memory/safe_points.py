@@ -13,6 +13,7 @@ from arena_client.runtime.lease import LeaseRuntime
 from arena_client.runtime.turns import Use
 from arena_client.transport.deadline import Deadline
 from arena_core.errors import ArenaError, CaptureError
+from arena_core.interrupts import uninterrupted
 from arena_core.pause import require_no_capture
 from arena_core.sizes import parse_size
 
@@ -50,6 +51,7 @@ def turn(
         turns.remove(use)
 
 
+@uninterrupted
 def give_way(runtime: LeaseRuntime, timeout: float | None, *, swap: bool) -> None:
     """Give the turn up if it is due, and wait for the next.
 
@@ -72,6 +74,7 @@ def give_way(runtime: LeaseRuntime, timeout: float | None, *, swap: bool) -> Non
         pausing.resume(runtime, timeout)
 
 
+@uninterrupted
 def obey_pause(runtime: Runtime) -> bool:
     """If `arena-broker pause` has asked, pause until `arena-broker resume`, and return True."""
     claims = runtime.session.claims

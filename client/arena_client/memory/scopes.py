@@ -9,8 +9,10 @@ from arena_client.memory import kept_arrays, safe_points
 from arena_client.runtime.base import Runtime
 from arena_client.runtime.scope_state import ScopeState
 from arena_core.errors import BrokerUnavailableError, CaptureError, ScopeError
+from arena_core.interrupts import uninterrupted_methods
 
 
+@uninterrupted_methods()
 class Scope:
     """Reclaims what its thread or task allocates inside it, even if that is still referenced."""
 
@@ -57,6 +59,7 @@ class Scope:
             safe_points.obey_pause(self._runtime)
 
 
+@uninterrupted_methods()
 class Capture:
     """Tells the arena that a graph is being captured, and holds the graph's memory afterwards."""
 

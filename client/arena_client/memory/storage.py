@@ -12,6 +12,7 @@ from arena_client.runtime.base import Runtime
 from arena_client.runtime.owner import dead_operands_error, label_of
 from arena_core import _native
 from arena_core.access import Extent
+from arena_core.interrupts import uninterrupted_methods
 from arena_core.sizes import as_count
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def _extends_native(methods: T) -> T:
 
 
 @_extends_native
+@uninterrupted_methods(but=["pin", "view", "numpy", "torch"])
 class Storage(_Native):
     """Offsets and lengths count elements, in C order."""
 
@@ -107,9 +109,13 @@ class Storage(_Native):
 
         ``with storage.pin():`` makes that call at the end of its body.
         """
-        with using(self, "pin()") as this:
-            this.owner.heap.pin(this.block)
-        return _Pin(self)
+        pin = _Pin(self)
+        try:
+            pin.make()
+        except BaseException:  # Ctrl-C arrives here, before a `with` statement has the pin
+            pin.__exit__()
+            raise
+        return pin
 
     def unpin(self) -> None:
         """Undo one ``pin()``. After the last, a ``free()`` made meanwhile takes effect."""
@@ -147,12 +153,18 @@ class Storage(_Native):
 _native.set_storage_exporter(Storage.numpy)
 
 
+@uninterrupted_methods()
 class _Pin:
-    """A pin that has been made. It is undone only if it is used in a ``with`` statement."""
+    """A pin that ``pin()`` has made. It is undone only if it is used in a ``with`` statement."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._entered = False
+        self._made = self._entered = False
+
+    def make(self) -> None:
+        with using(self._storage, "pin()") as this:
+            this.owner.heap.pin(this.block)
+            self._made = True
 
     def __enter__(self) -> Storage:
         if self._entered:
@@ -161,7 +173,7 @@ class _Pin:
         return self._storage
 
     def __exit__(self, *_: object) -> None:
-        if self._storage.alive:  # the arena may have closed
+        if self._made and self._storage.alive:  # the arena may have closed
             self._storage.unpin()
 
 

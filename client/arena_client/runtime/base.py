@@ -22,6 +22,7 @@ from arena_client.runtime.stats import Stats
 from arena_core import _native
 from arena_core.errors import ArenaError, BrokerUnavailableError, CaptureError
 from arena_core.findings import Finding
+from arena_core.interrupts import uninterrupted
 from arena_core.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -103,6 +104,7 @@ class Runtime(Owner):
             return self.stream.handle, flags
         return self.access.streams.note(stream, allocating=True), flags
 
+    @uninterrupted
     def _grow(self, size: int, stream: int, site: int, flags: int) -> tuple[int, int]:
         self.require_open()
         scope = self.open_scope()
@@ -139,6 +141,7 @@ class Runtime(Owner):
             self.collect_findings()
         return [*self.log.found, *leaks]
 
+    @uninterrupted
     def collect_findings(self) -> None:
         """Move the heap's findings to the log without raising them, and run the observers."""
         if self.debug:
@@ -149,6 +152,7 @@ class Runtime(Owner):
         for observer in self.observers:
             observer()
 
+    @uninterrupted
     def raise_findings(self) -> None:
         self.collect_findings()
         self.log.raise_unraised()
@@ -203,6 +207,7 @@ class Runtime(Owner):
             return any(map(self.device.capturing, {self.stream.handle, *self.heap.known_streams()}))
         return False
 
+    @uninterrupted
     def __del__(self) -> None:
         if self.life.open:
             if self.debug:

@@ -10,6 +10,7 @@ from arena_client.transport.session import Session
 from arena_core import _native
 from arena_core.access import Access
 from arena_core.errors import ArenaError, UseAfterFreeError
+from arena_core.interrupts import uninterrupted
 
 
 class Owner(_native.Allocator):
@@ -29,11 +30,11 @@ class Owner(_native.Allocator):
         super().__init__(
             heap,
             stream,
-            free=heap.free,
-            drop=heap.drop,
-            add_view=heap.add_view,
-            drop_view=heap.drop_view,
-            alive=heap.alive,
+            free=uninterrupted(heap.free),
+            drop=uninterrupted(heap.drop),
+            add_view=uninterrupted(heap.add_view),
+            drop_view=uninterrupted(heap.drop_view),
+            alive=uninterrupted(heap.alive),
             dead_error=dead_error,
             **allocation_callbacks,
         )

@@ -19,6 +19,7 @@ from arena_client.tracing.sink import Sink
 from arena_client.transport.forks import gate
 from arena_core.errors import ArenaError
 from arena_core.findings import Finding
+from arena_core.interrupts import uninterrupted_methods
 
 _log = logging.getLogger("arena")
 
@@ -29,6 +30,7 @@ _LONGEST_WAIT_SECONDS = 10.0
 _Waiter = queue.SimpleQueue[None]  # an Event that is interrupted can be left locked
 
 
+@uninterrupted_methods()
 class Recorder:
     """Records from now until ``close()``, or until the arena closes. A ``.gz`` file is compressed.
 

@@ -20,6 +20,7 @@ from arena_client.lifecycle import Lifecycle, Link
 from arena_client.transport.channel import Reply
 from arena_client.transport.deadline import Deadline
 from arena_core.errors import ArenaError, BrokerUnavailableError, OutOfMemoryError
+from arena_core.interrupts import interruptible
 from arena_core.sizes import format_size
 from arena_proto import arena_pb2 as pb
 from arena_proto.link_pb2 import Notice
@@ -123,7 +124,7 @@ class Claims:
                     return
             if not deadline.left:
                 raise self._timed_out(room, deadline, OutOfMemoryError("another thread is ahead"))
-            time.sleep(min(_RETRY_SECONDS, deadline.left))
+            interruptible(time.sleep, min(_RETRY_SECONDS, deadline.left))
 
     def _await_grant(self, room: pb.Room, deadline: Deadline) -> int:
         session = self._session
@@ -151,7 +152,7 @@ class Claims:
                 self._quiet_until = now + _REPORT_SECONDS
                 _log.warning("%r is waiting for %s: %s", session.terms.name, _title(room), reason)
             with contextlib.suppress(queue.Empty):
-                self._answers.get(timeout=min(interval, deadline.left))
+                interruptible(self._answers.get, timeout=min(interval, deadline.left))
 
     def _timed_out(self, room: pb.Room, deadline: Deadline, why: OutOfMemoryError) -> ArenaError:
         name = self._session.terms.name
@@ -215,7 +216,7 @@ class Claims:
     def await_resume_request(self) -> None:
         while self.asked_to_pause and self._session.life.open:
             with contextlib.suppress(queue.Empty):
-                self._requests.get(timeout=_ASK_AGAIN_SECONDS)
+                interruptible(self._requests.get, timeout=_ASK_AGAIN_SECONDS)
 
     def hear(self, notice: Notice) -> None:
         if notice.claim_answered:

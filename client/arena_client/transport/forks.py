@@ -1,18 +1,29 @@
 """Keeps connections safe across ``fork``.
 
-gRPC repairs itself in a child only if no thread was inside it, so a fork waits for calls to end.
-A child must then leave the inherited gRPC objects alone, and close the inherited descriptors:
-while it holds those, its parent's memory cannot be freed.
+While a channel is open, gRPC starts its threads again in every child, and they abort a child that
+closes its descriptors, as ``subprocess`` and ``pexpect`` do. So a fork waits for calls to end, and
+closes the channels, which stops gRPC. The next call opens a new one.
+
+If a call does not end, the child must leave the inherited gRPC objects alone. In any case it closes
+the inherited descriptors: while it holds those, its parent's memory cannot be freed.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
+import time
 import weakref
+from pathlib import Path
 from typing import Protocol
 
+from arena_core.interrupts import uninterrupted
+
 _LONGEST_WAIT_SECONDS = 5.0
+_GRPC_THREADS = (b"event_engine", b"lifeguard", b"grpc_")  # how their names begin
+_POLL_SECONDS = 0.001
+_IDLE_POLLS = 50
 
 
 class Inherited(Protocol):
@@ -20,11 +31,17 @@ class Inherited(Protocol):
         """Called in a child, straight after the fork."""
 
 
+class Caller(Protocol):
+    def hang_up(self) -> bool:
+        """Close the gRPC channels until the next call. False if none was open."""
+
+
 class _Gate:
     """Delays forks. Held around each use of gRPC, and while a descriptor is not yet tracked."""
 
     def __init__(self) -> None:
         self.watched: weakref.WeakSet[Inherited] = weakref.WeakSet()
+        self.callers: weakref.WeakSet[Caller] = weakref.WeakSet()
         self._reset()
         os.register_at_fork(
             before=self._shut, after_in_parent=self._open, after_in_child=self._child
@@ -50,17 +67,22 @@ class _Gate:
             if self._forking:
                 self._changed.notify_all()
 
+    @uninterrupted
     def _shut(self) -> None:
         me = threading.get_ident()
         with self._lock:
             self._forking.append(me)
             self._changed.wait_for(lambda: set(self._inside) <= {me}, _LONGEST_WAIT_SECONDS)
+            if not self._inside and sum(each.hang_up() for each in list(self.callers)):
+                _await_grpc_threads()
 
+    @uninterrupted
     def _open(self) -> None:
         with self._lock:
             self._forking.remove(threading.get_ident())
             self._changed.notify_all()
 
+    @uninterrupted
     def _child(self) -> None:
         mine = [each for each in self._inside if each == threading.get_ident()]
         self._reset()
@@ -68,6 +90,27 @@ class _Gate:
         for each in list(self.watched):
             each.disown()
         self.watched.clear()
+        self.callers.clear()
+
+
+def _await_grpc_threads() -> None:
+    """gRPC may stop in the background. If its threads sleep on, the program is using it too."""
+    deadline, idle_polls = time.monotonic() + _LONGEST_WAIT_SECONDS, 0
+    while (states := _grpc_thread_states()) and idle_polls < _IDLE_POLLS:
+        if time.monotonic() > deadline:
+            return
+        idle_polls += states == {b"S"}
+        time.sleep(_POLL_SECONDS)
+
+
+def _grpc_thread_states() -> set[bytes]:
+    states = set()
+    for task in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # it has ended
+            name, _, rest = (task / "stat").read_bytes().partition(b"(")[2].rpartition(b") ")
+            if name.startswith(_GRPC_THREADS):
+                states.add(rest[:1])
+    return states
 
 
 gate = _Gate()

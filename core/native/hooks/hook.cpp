@@ -1,9 +1,10 @@
 #include "hook.h"
 
-#include <cxxabi.h>
 #include <sys/syscall.h>
 
 #include <thread>
+
+#include "python/interrupts.h"
 
 namespace nb = nanobind;
 
@@ -18,19 +19,8 @@ const Allocator& leased(nb::handle arena) {
 
 bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
 
-// At shutdown, Python ends a daemon thread that waits for the GIL by unwinding its stack. Unwinding
-// through a framework's allocator would abort the process.
-template <class Body>
-auto sleeping_if_ended(Body body) {
-  try {
-    return body();
-  } catch (const abi::__forced_unwind&) {
-    for (;;) pause();
-  }
-}
-
-// PyTorch's own code aborts when it is unwound like that. Without a hook that is a rare race, but a
-// hook makes operators longer and waits for the GIL in them. So that thread sleeps too.
+// PyTorch's own code aborts when a daemon thread is unwound (shutdown.h). Without a hook that is a
+// rare race, but a hook makes operators longer and waits for the GIL in them. So it sleeps too.
 void sleep_instead_of_aborting() {
   static const std::terminate_handler previous = std::set_terminate([] {
     while (!python_is_running() && !is_main_thread() && !std::current_exception()) pause();
@@ -48,19 +38,6 @@ struct Counted {
   Number& count;
 };
 
-int raise_exception(void* exception) {
-  const nb::object error = nb::steal(static_cast<PyObject*>(exception));
-  PyErr_SetObject(error.type().ptr(), error.ptr());
-  return -1;
-}
-
-// Pending calls run on the main thread, so another thread's exception can only be printed.
-void raise_later(PyObject* exception) {
-  if (is_main_thread() && !Py_AddPendingCall(raise_exception, exception)) return;
-  raise_exception(exception);
-  PyErr_WriteUnraisable(nullptr);
-}
-
 }  // namespace
 
 bool python_is_running() { return nb::is_alive() && Py_IsInitialized(); }
@@ -69,23 +46,21 @@ bool is_python_thread() { return python_is_running() && PyGILState_GetThisThread
 
 Gil::Gil() : state_(sleeping_if_ended([] { return PyGILState_Ensure(); })) {}
 
-u64 call_python(const std::function<nb::object()>& call, nb::handle expected, bool repeat) {
+u64 call_python(const std::function<nb::object()>& call, nb::handle expected) {
   if (!python_is_running()) throw Refusal{"Python is shutting down"};
   const Counted counted(python_calls);
   const Gil gil;
   const nb::error_scope propagating;  // a free may happen while an exception is being raised
-  std::unique_ptr<PyObject, decltype(&raise_later)> interruption(nullptr, raise_later);
-  for (;;) {
-    try {
-      const nb::object result = sleeping_if_ended([&] { return call(); });
-      return nb::isinstance<nb::int_>(result) ? nb::cast<u64>(result) : 0;
-    } catch (const nb::python_error& error) {
-      if (error.matches(expected) || interruption) {
-        throw Refusal{nb::str(error.value()).c_str(), error.matches(PyExc_MemoryError)};
-      }
-      interruption.reset(error.value().inc_ref().ptr());
-      if (!repeat) throw Refusal{"interrupted", false, true};
+  const SignalsDeferred deferred;
+  try {
+    const nb::object result = sleeping_if_ended([&] { return call(); });
+    return nb::isinstance<nb::int_>(result) ? nb::cast<u64>(result) : 0;
+  } catch (const nb::python_error& error) {
+    if (error.matches(expected)) {
+      throw Refusal{nb::str(error.value()).c_str(), error.matches(PyExc_MemoryError)};
     }
+    raise_later(error.value().inc_ref().ptr());
+    throw Refusal{"interrupted", false, true};
   }
 }
 
@@ -133,7 +108,7 @@ void Hook::collect_findings() const {
 void Hook::grow(u64 size, Stream stream) {
   if (size > kMaxBlockBytes) throw Refusal{std::to_string(size) + " bytes is too many", true};
   const Counted counted(growths);
-  call_python([&] { return make_room_(size, stream); }, arena_error_, /*repeat=*/true);
+  call_python([&] { return make_room_(size, stream); }, arena_error_);
 }
 
 u64 Hook::alloc_on_host(u64 size, const std::function<bool()>& grow_elsewhere, Contents contents) {
@@ -147,7 +122,8 @@ u64 Hook::alloc_on_host(u64 size, const std::function<bool()>& grow_elsewhere, C
       } else if (!grow_elsewhere()) {
         return 0;
       }
-    } catch (const Refusal&) {
+    } catch (const Refusal& refusal) {
+      if (refusal.interrupted) return 0;  // a refusal would be raised in the interrupt's place
       if (serving()) throw;
     }
   }

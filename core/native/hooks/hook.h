@@ -38,10 +38,9 @@ class Gil {
 
 // Runs `call` with the GIL, from any thread, and returns its result if that is an int, or else 0.
 // An exception of the `expected` class is thrown as a Refusal. Any other is taken to come from a
-// signal handler, as KeyboardInterrupt does. It cannot pass through a framework's allocator, so it
-// is raised when Python next runs, and the call is repeated once or refused as interrupted.
-u64 call_python(const std::function<nanobind::object()>& call, nanobind::handle expected,
-                bool repeat = false);
+// signal handler, as KeyboardInterrupt does during a wait. It cannot pass through a framework's
+// allocator, so it is raised when Python next runs, and the call is refused as interrupted.
+u64 call_python(const std::function<nanobind::object()>& call, nanobind::handle expected);
 
 // Waits a few seconds at most for other threads to leave call_python. Needs the GIL.
 void wait_for_python_calls();
@@ -69,8 +68,8 @@ class Hook {
   void grow(u64 size, Stream stream);
 
   // Allocates on the host, growing until the block fits. Throws Refusal. Returns 0 where the
-  // framework's own allocator must serve: in a forked child, after close(), during shutdown, and
-  // for Python code that runs while this thread is growing an arena.
+  // framework's own allocator must serve: in a forked child, after close(), during shutdown,
+  // after an interrupt, and for Python code that runs while this thread is growing an arena.
   // A thread that must not take the GIL passes `grow_elsewhere`, which returns false to give up.
   u64 alloc_on_host(u64 size, const std::function<bool()>& grow_elsewhere = {},
                     Contents contents = {});

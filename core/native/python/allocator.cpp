@@ -66,7 +66,9 @@ bool read_size(PyObject* number, u64& size) {
 PyObject* delegate(Allocator* self, nb::handle callback, PyObject* const* args, Py_ssize_t count,
                    PyObject* keywords) {
   const nb::object method = nb::steal(PyMethod_New(callback.ptr(), self->object().ptr()));
-  return method ? PyObject_Vectorcall(method.ptr(), args, count, keywords) : nullptr;
+  if (!method) return nullptr;
+  return sleeping_if_ended(
+      [&] { return PyObject_Vectorcall(method.ptr(), args, count, keywords); });
 }
 
 PyObject* alloc(Allocator* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {

@@ -16,7 +16,7 @@ template <class Item, class Fields>
 nb::list records(const char* name, const std::vector<Item>& items, Fields fields) {
   nb::list made;
   if (items.empty()) return made;
-  const nb::object type = nb::module_::import_("arena_core.climbs").attr(name);
+  const auto type = python_class("arena_core.climbs", name);
   for (const Item& item : items) made.append(type(*fields(item)));
   return made;
 }

@@ -45,16 +45,12 @@ struct type_caster<arena::Space> {
 namespace arena {
 namespace {
 
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
-nb::object record_type(const char* name) {
-  return nb::module_::import_("arena_core.records").attr(name);
-}
+auto record_type(const char* name) { return python_class("arena_core.records", name); }
 
 nb::list describe(const std::vector<BlockInfo>& blocks) {
   static constexpr const char* kFates[] = {"live", "freed", "dropped", "scope",
                                            "step", "reset", "closed"};
-  const nb::object type = record_type("BlockInfo");
+  const auto type = record_type("BlockInfo");
   nb::list records;
   for (const BlockInfo& block : blocks) {
     records.append(type(block.id, block.address, block.size, kFates[static_cast<u8>(block.fate)],

@@ -38,7 +38,7 @@ void bind_host(nb::module_& module) {
           [](u64 begin, u64 end, u32 word) {
             fill_words({begin, end}, word);
           },
-          nb::call_guard<nb::gil_scoped_release>());
+          Unlocked());
 }
 
 // An object whose __dlpack__ describes C-ordered memory and keeps `owner` alive.
@@ -76,6 +76,7 @@ NB_MODULE(_native, module) {
   bind_host(module);
   bind_trace_text(module);
   bind_faults(module);
+  bind_interrupts(module);
   bind_termination(module);
   bind_numpy_hook(module);
   bind_torch_hook(module);

@@ -9,6 +9,7 @@
 #include <structmember.h>
 
 #include "shared_heap.h"
+#include "shutdown.h"
 #include "sites.h"
 
 namespace arena {
@@ -67,7 +68,7 @@ PyObject* new_storage(Allocator* owner, BlockId id, u64 address, u64 nbytes, PyO
 template <class Body>
 PyObject* guarded(Body body) noexcept {
   try {
-    return body();
+    return sleeping_if_ended(body);
   } catch (nanobind::python_error& error) {
     error.restore();
   } catch (const std::bad_alloc&) {
@@ -96,6 +97,7 @@ void bind_growth(nanobind::module_& module);
 void bind_heap(nanobind::module_& module);
 void bind_trace_text(nanobind::module_& module);
 void bind_faults(nanobind::module_& module);
+void bind_interrupts(nanobind::module_& module);
 void bind_termination(nanobind::module_& module);
 void bind_numpy_hook(nanobind::module_& module);
 void bind_torch_hook(nanobind::module_& module);

@@ -17,6 +17,7 @@ from functools import partial
 from arena_core import _native
 from arena_core.devices.base import Stream
 from arena_core.errors import ArenaError
+from arena_core.interrupts import uninterrupted
 
 _IDLE_SECONDS = 1.0  # a worker with nothing to do leaves, and the next launch starts another
 
@@ -56,6 +57,7 @@ class HostStream(Stream):
         with scheduler.lock:
             scheduler.streams[self.handle] = self
 
+    @uninterrupted
     def launch(self, work: Callable[..., object], /, *args: object) -> None:
         """Queue ``work(*args)``.
 
@@ -74,6 +76,7 @@ class HostStream(Stream):
             _native.host_work_submitted(self.handle)
             self.scheduler.changed.notify_all()
 
+    @uninterrupted
     def synchronize(self) -> None:
         self._require_own_process()
         self.scheduler.wait([self.handle])
