@@ -17,6 +17,7 @@ from arena_client.transport.session import Session
 from arena_core.address_space import modest_region
 from arena_core.devices import open_device
 from arena_core.errors import BrokerUnavailableError
+from arena_core.interrupts import interruptible, uninterrupted
 from arena_core.parsing import parse_seconds
 from arena_core.policy import POISON_WORDS, Policy, debug_from_environment, poison_from_environment
 from arena_core.sizes import parse_size
@@ -43,6 +44,7 @@ _WORDS = {pb.POISON_NAN: POISON_WORDS["nan"], pb.POISON_WIDE: POISON_WORDS["wide
 watchers: list[Callable[[Arena], None]] = []
 
 
+@uninterrupted
 def connect(
     address: str | os.PathLike[str] | None = None,
     name: str | None = None,
@@ -91,7 +93,7 @@ def connect(
         except BrokerUnavailableError:
             if time.monotonic() >= deadline:
                 raise
-            time.sleep(0.1)
+            interruptible(time.sleep, 0.1)
 
 
 def open_request(

@@ -18,6 +18,7 @@ from arena_client.transport.discovery import make_private_directory
 from arena_client.transport.forks import gate
 from arena_core.children import with_search_paths
 from arena_core.errors import BrokerUnavailableError
+from arena_core.interrupts import uninterrupted
 from arena_core.sizes import parse_size
 
 _START_SECONDS = 120.0  # the broker may have to make a CUDA context and probe handles
@@ -26,6 +27,7 @@ _START_SECONDS = 120.0  # the broker may have to make a CUDA context and probe h
 _PASSED_ON = ("ARENA_BROKER_HANDLES", "ARENA_BROKER_ZERO", "ARENA_BROKER_HEADROOM")
 
 
+@uninterrupted
 def spawn(device: int | str = "auto", capacity: int | str | None = None, **options: Any) -> Arena:
     """Start a private broker and open an arena on it. Others can join at ``arena.address``.
 

@@ -67,6 +67,16 @@ def _leak(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
+def _close_in_background(channel: grpc.Channel) -> None:
+    """Close a channel whose call was interrupted. That hangs if the call has left it locked."""
+
+    def close() -> None:
+        with gate:
+            channel.close()
+
+    threading.Thread(target=close, name="arena-hang-up", daemon=True).start()
+
+
 class Channel:
     def __init__(self, path: Path, timeout: float) -> None:
         self.path = path
@@ -78,6 +88,7 @@ class Channel:
         with gate:
             self._link = open_link(path, timeout)
             gate.watched.add(self)
+            gate.callers.add(self)
         try:  # outside the gate, so that a stopped broker holds up no fork
             greeting = self._receive(link_pb2.Greeting)[0]
             if greeting.refusal:
@@ -129,7 +140,8 @@ class Channel:
                     raise
                 error = self._gone()
             except (KeyboardInterrupt, SystemExit):
-                _leak(self._stubs.pop(main, None))  # even closing it might hang
+                if interrupted := self._stubs.pop(main, None):
+                    _close_in_background(interrupted[0])
                 raise
         try:
             raise error  # outside `except`, so that it refers to no gRPC object
@@ -179,13 +191,20 @@ class Channel:
                 os.close(fd)
             raise NoAnswerError(f"what listens at {self.path} does not speak as a broker") from None
 
+    def hang_up(self) -> bool:
+        with self._stubs_lock:
+            channels = [channel for channel, _ in self._stubs.values()]
+            self._stubs.clear()
+        for channel in channels:
+            channel.close()
+        return bool(channels)
+
     def end_calls(self) -> None:
         """Fail the calls in progress, and all later ones. The link stays open."""
         with gate:
             with self._stubs_lock:
                 self._closed = True
-            for channel, _ in list(self._stubs.values()):
-                channel.close()
+            self.hang_up()
 
     def close(self) -> None:
         with gate:

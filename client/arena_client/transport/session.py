@@ -21,6 +21,7 @@ from arena_client.transport.forks import gate
 from arena_client.transport.held_segments import HeldSegments
 from arena_core.devices.base import Segment
 from arena_core.errors import ArenaError, BrokerUnavailableError
+from arena_core.interrupts import interruptible
 from arena_proto import arena_pb2 as pb
 from arena_proto import link_pb2
 
@@ -176,7 +177,7 @@ class Session:
                     f"the broker at {self.path} has gone away, and none took its place within "
                     f"{self.timeout:g} s"
                 )
-            time.sleep(_POLL_SECONDS)
+            interruptible(time.sleep, _POLL_SECONDS)
 
     # Segments.
 
@@ -202,7 +203,7 @@ class Session:
                         deadline, renewed = time.monotonic() + self.timeout, True
                     elif late >= 0 or self.life.link in (Link.LOST, Link.MISMATCHED):
                         raise
-                    time.sleep(_POLL_SECONDS)
+                    interruptible(time.sleep, _POLL_SECONDS)
             yield acquired
 
     @contextlib.contextmanager
