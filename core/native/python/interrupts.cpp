@@ -137,10 +137,14 @@ void deliver(int levels) {
 
 // A child inherits neither timers nor signals, and the thread that forked is its main thread.
 void forked() {
-  for (Signal& signal : signals) signal.due = signal.has_timer = false;
+  for (Signal& signal : signals) {
+    signal.due = 0;
+    signal.has_timer = false;
+  }
   timed = 0;
   early = nullptr;
-  if (role != kMain) deferring = depth = 0;
+  if (role != kMain) depth = 0;
+  deferring = depth > 0;
   role = kMain;
 }
 
