@@ -16,7 +16,7 @@ comma := ,
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint stubs sanitize test-cuda test-models test-operators test-numpy test-install \
-	wheels test-deploy test-gallery test-released soak bench gpu-check gpu-bench
+	wheels test-deploy test-gallery test-released test-interrupts soak bench gpu-check gpu-bench
 
 demo: $(VENV)/.demo
 	$(BIN)/arena-broker demo
@@ -66,6 +66,10 @@ test-deploy: $(VENV)/.test
 
 test-released: $(VENV)/.test
 	tests/released/run.sh $(BIN)/python
+
+test-interrupts: $(VENV)/.test
+	$(BIN)/python -m tests.faults.interrupts.sweep
+	$(BIN)/python -m tests.faults.interrupts.repeats
 
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.faults.soak

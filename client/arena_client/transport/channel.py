@@ -139,7 +139,9 @@ class Channel:
                 if not self._closed:
                     raise
                 error = self._gone()
-            except (KeyboardInterrupt, SystemExit):
+            except ArenaError:
+                raise
+            except BaseException:  # from a signal's handler
                 if interrupted := self._stubs.pop(main, None):
                     _close_in_background(interrupted[0])
                 raise

@@ -109,13 +109,13 @@ template <class Work>
 nb::list reclaim(bool list_dead, Work work) {
   std::vector<BlockId> dead;
   {
-    const nb::gil_scoped_release unlocked;
+    const GilReleased unlocked;
     work(list_dead ? &dead : nullptr);
   }
   nb::list ids;
   for (const BlockId id : dead) {
     ids.append(id);
-    if (ids.size() % 8192 == 0) const nb::gil_scoped_release turn;
+    if (ids.size() % 8192 == 0) const GilReleased turn;
   }
   return ids;
 }

@@ -4,8 +4,6 @@ import inspect
 import pickle
 import re
 
-import pytest
-
 import arena_client as ac
 from tests.faults.interrupts import calls
 from tests.support.brokers import eventually
@@ -66,7 +64,8 @@ def test_each_handler_runs_once_after_the_call_and_stays_the_programs_own(job):
 
 
 def test_a_forked_child_defers_its_own_signals(job):
-    assert 3 == job.run("""
+    assert (
+        job.run("""
         connect().close()
         def child():
             arena, order = connect(), []
@@ -81,6 +80,8 @@ def test_a_forked_child_defers_its_own_signals(job):
         (thread := threading.Thread(target=fork)).start(), thread.join()
         os.waitstatus_to_exitcode(statuses[0])
     """)
+        == 3
+    )
 
 
 WAITS = {

@@ -73,7 +73,10 @@ class RemoteHeap(BlockRecords):
                 self.outbox.take(deferred, self._done)
                 yield
                 self._answering = True
-            except (NoAnswerError, KeyboardInterrupt) as error:
+            except BaseException as error:
+                refused = isinstance(error, ArenaError | ValueError)
+                if refused and not isinstance(error, NoAnswerError):
+                    raise
                 # The call may have reclaimed blocks, and this side cannot tell which.
                 cause = error if isinstance(error, NoAnswerError) else "a call was interrupted"
                 self._life.lose(f"this rpc arena is lost: {cause}")
