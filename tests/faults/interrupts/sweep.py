@@ -97,8 +97,8 @@ def sweep(broker, name, mode, sample, chooser):
         eventually(lambda: len(broker.status().clients) == 1)
         before = subject.state()
         work()  # imports and caches
-        gc.freeze()
         subject.require_state(before)
+        gc.freeze()  # so that the collections after each point are quick
         points, count = points_of(work), 0
         subject.require_state(before)
         most = min(sample or len(points), len(points))
