@@ -8,6 +8,7 @@ import ctypes
 import os
 import socket
 import threading
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -67,14 +68,13 @@ def _leak(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
-def _close_in_background(channel: grpc.Channel) -> None:
-    """Close a channel whose call was interrupted. That hangs if the call has left it locked."""
+def _came_from_wait(error: BaseException) -> bool:
+    """Whether gRPC was waiting for a reply, and so held none of its locks.
 
-    def close() -> None:
-        with gate:
-            channel.close()
-
-    threading.Thread(target=close, name="arena-hang-up", daemon=True).start()
+    It never releases such a call, which keeps its connection open until the process ends.
+    """
+    frames = traceback.walk_tb(error.__traceback__)
+    return any("completion_queue" in frame.f_code.co_filename for frame, _ in frames)
 
 
 class Channel:
@@ -141,9 +141,9 @@ class Channel:
                 error = self._gone()
             except ArenaError:
                 raise
-            except BaseException:  # from a signal's handler
-                if interrupted := self._stubs.pop(main, None):
-                    _close_in_background(interrupted[0])
+            except BaseException as interrupt:  # a signal has stopped waiting for this call
+                if not _came_from_wait(interrupt):
+                    _leak(self._stubs.pop(main, None))  # even closing it might hang
                 raise
         try:
             raise error  # outside `except`, so that it refers to no gRPC object

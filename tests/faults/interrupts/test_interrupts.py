@@ -114,7 +114,7 @@ def test_an_array_that_waits_for_its_turn_is_interrupted_by_one_ctrl_c(host, job
         job.run("interrupted(work)")
 
 
-def test_a_call_to_a_stopped_broker_is_interrupted_and_leaves_no_connection(host, job):
+def test_calls_to_a_stopped_broker_are_interrupted_and_share_one_connection(host, job):
     def sockets():
         pids = job.pid, host.process.pid
         return [sum("socket:" in each for each in descriptors(pid).values()) for pid in pids]
@@ -122,12 +122,13 @@ def test_a_call_to_a_stopped_broker_is_interrupted_and_leaves_no_connection(host
     eventually(lambda: not host.status().clients)
     before = sockets()
     job.run("arena = connect()")
-    with stopped(host.process.pid):
-        assert job.run("interrupted(lambda: arena.alloc('4MiB'))") < 30  # the timeout is 60
-    job.run("arena.alloc('4MiB').free(); arena.trim()")
-    eventually(lambda: not host.status().reserved_bytes)
+    for _ in range(2):
+        with stopped(host.process.pid):
+            assert job.run("interrupted(lambda: arena.alloc('4MiB'))") < 30  # the timeout is 60
+        job.run("arena.alloc('4MiB').free(); arena.trim()")
+        eventually(lambda: not host.status().reserved_bytes)
     job.run("arena.close()")
-    eventually(lambda: all(now <= then for now, then in zip(sockets(), before, strict=True)))
+    eventually(lambda: all(now <= then + 1 for now, then in zip(sockets(), before, strict=True)))
 
 
 def test_a_wrapped_function_still_looks_like_one():
