@@ -17,7 +17,7 @@ import arena_client as ac
 
 CAPACITY = "48MiB"
 TURN = "36MiB"  # the rest is for two versions of the policy, and for the samples
-DIGITS, WIDTH, SAMPLES, BATCH = 4, 1024, 3072, 128
+DIGITS, WIDTH, SAMPLES, BATCH = 4, 1024, 3584, 128
 PATIENCE = 120  # seconds
 
 
