@@ -165,7 +165,8 @@ class Engine:
             if not self.heap.usable:
                 raise ArenaError("the arena is closed")
             try:
-                self.segments.grow(size, stream, private, ask_others and not in_turn, use_gaps)
+                wait = ask_others and not in_turn
+                self.segments.grow(size, stream, private, wait, use_gaps, in_pieces=in_turn)
                 may_wait = True
             except OutOfMemoryError as refusal:
                 if self.heap.ranges.footprint(size) > self._source.limit:

@@ -12,10 +12,11 @@ from arena_core.address_space import AddressSpace, Mapping
 from arena_core.devices.base import EVERY_STREAM, Device, Segment
 from arena_core.errors import ArenaError, OutOfMemoryError, PausedError
 from arena_core.growth import Growth, Plan, Scarcity
-from arena_core.sizes import MIB
+from arena_core.sizes import MIB, round_up
 from arena_core.spans import Span
 
 _HEAD = 32 * MIB
+_PIECES = 64  # in the whole quota
 _EVERYTHING = 1 << 62
 
 
@@ -48,6 +49,7 @@ class Segments:
         self._growth = Growth(
             heap.ranges, self.space, device.granularity, source.limit, source.scarcity
         )
+        self._piece = round_up(max(source.limit // _PIECES, 1), max(2 * MIB, device.granularity))
         self._protected: set[Span] = set()  # the segments that reserve() took
         self._vacated: set[int] = set()  # segments that a pause has yet to give back
         # Held across a lease, so that threads which run out together lease once.
@@ -70,12 +72,26 @@ class Segments:
             finally:
                 self._changing = interrupts
 
-    def grow(self, size: int, stream: int, private: bool, wait: bool, use_gaps: bool) -> None:
-        """Add a segment that a block lacks. A block that spans several gaps needs several calls."""
+    def grow(
+        self,
+        size: int,
+        stream: int,
+        private: bool,
+        wait: bool,
+        use_gaps: bool,
+        in_pieces: bool = False,
+    ) -> None:
+        """Add a segment that a block lacks. A block that spans several gaps needs several calls.
+
+        So does a large block with ``in_pieces``. A small block that later survives in its place
+        then keeps only one piece from being trimmed.
+        """
         with self._growing:
             if self._heap.ranges.drain_due():
                 self.drain()
             if plan := self._plan(size, stream, private, use_gaps):
+                if in_pieces and plan.region and plan.least > self._piece:
+                    plan = plan._replace(least=self._piece, wanted=self._piece)
                 self._lease(plan, stream, private, wait)
 
     def grow_head(self, size: int, stream: int) -> None:

@@ -99,6 +99,17 @@ def test_an_unused_turn_gives_way_even_to_a_job_that_takes_none(tight):
 
 
 @on_each_device
+def test_a_small_survivor_keeps_little_of_a_large_block_s_room(tight):
+    with tight.connect() as taker, tight.connect() as other:
+        with taker.turn("48MiB"):
+            first = taker.alloc("2MiB")
+            taker.alloc("40MiB").free()
+            survivor = taker.alloc(1)
+        with other.turn("60MiB", timeout=20):
+            assert first.alive and survivor.alive
+
+
+@on_each_device
 def test_a_pause_gives_the_turn_up_and_the_resume_takes_it_again(tight):
     with tight.connect(name="a") as a, tight.connect(name="b") as b, a.turn("48MiB"):
         kept = a.from_array(DATA)

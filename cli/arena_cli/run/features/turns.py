@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ _log = logging.getLogger("arena")
 
 _HOST_ALLOWANCE = 4 * MIB  # importing libraries allocates a little, and needs no turn
 _RETRY_SECONDS = 10.0  # after a swap has found no room for its copy
+_ABOUT_GLOBAL_HOOKS = r"Using `torch\.compile\(module\)` when there are global hooks"
 _TAKER = "ARENA_BROKER_TURNS_PID"  # tells a job's own subprocesses not to queue behind it
 
 
@@ -136,6 +138,7 @@ class TakingTurns(Feature):
     def _arm(self) -> None:
         with self._arming:
             if not self._hook:
+                warnings.filterwarnings("ignore", _ABOUT_GLOBAL_HOOKS)
                 register = self._torch.nn.modules.module.register_module_forward_pre_hook
                 self._hook = register(self._before_forward)
 
@@ -161,6 +164,8 @@ class TakingTurns(Feature):
             pass
         except ArenaError as refusal:
             if not taker.turns.held:
+                if self.options.turns == "idle" and not isinstance(refusal, TimeoutError):
+                    _log.warning("arena-broker run: --turns=swap lets jobs share less memory")
                 raise
             if not self._not_before:
                 _log.warning("arena-broker run: this job keeps its turn for now: %s", refusal)
