@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -121,22 +122,31 @@ def throughput() -> list[Row]:
     ]
 
 
-def shares(seconds: float = 16) -> Row:
+def shares(rounds: int = 15) -> Row:
+    """Count over whole rounds, since the broker stretches a turn as switches get slower."""
+    connected, done = threading.Barrier(4, timeout=60), threading.Event()
+
     def job(address: str) -> int:
         with ac.connect(address, timeout=60) as arena:
             steps = 0
-            while time.monotonic() < end:
+            connected.wait()
+            while not done.is_set():
                 with arena.turn():
-                    steps += time.monotonic() < end
-                    block = arena.alloc(40 * MIB)
+                    steps += not done.is_set()
+                    block = arena.alloc(2 * MIB)
                     time.sleep(0.005)
                     block.free()
         return steps
 
-    with broker(64 * MIB, 0.2) as address, ThreadPoolExecutor(4) as pool:
-        end = time.monotonic() + seconds
-        counts = sorted(pool.map(job, [address] * 4))
-    work, detail = "Most steps of four equal jobs in turns", f"{counts} in {seconds:g} s"
+    with broker(3 * MIB, 0.5) as address, ThreadPoolExecutor(4) as pool:
+        jobs = pool.map(job, [address] * 4)
+        try:
+            while status_of(Path(address), 60).totals.turns <= 4 * rounds:
+                time.sleep(0.1)
+        finally:
+            done.set()
+        counts = sorted(jobs)
+    work, detail = "Most steps of four equal jobs in turns", f"{counts} in {rounds} rounds"
     return Row(work, "the fewest", counts[-1] / counts[0], at_most(1.1), detail=detail)
 
 
