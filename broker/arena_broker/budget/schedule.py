@@ -275,6 +275,7 @@ class Schedule:
             if job.charge >= min(smallest, short):
                 wanted.add(job)
         # All turns are equally long, so that equal jobs make equal progress.
-        costs = [j.switch_seconds for j in self._jobs | self._waiting() if j.switch_seconds]
+        queued = {each.job for each in self.queue if each.kind in (Kind.TURN, Kind.LEARN)}
+        costs = [job.switch_seconds for job in queued.union(holders)]
         seconds = max(self.turn_seconds, _SWITCHES_PER_TURN * sum(costs) / max(len(costs), 1))
         return {job: self.clock() >= job.turn_began + seconds for job in wanted if job}

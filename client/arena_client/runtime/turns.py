@@ -103,7 +103,9 @@ class Turns:
         """Wait for the turn, unless it is held with the right size."""
         room = self._room()
         if not self.held or room != self._asked:
-            seconds, size = self._switch_seconds, max(room.nbytes, least)
+            # One cost stands for a whole round, so that it stretches every job's turn alike.
+            held, size = self._claims.held, max(room.nbytes, least)
+            seconds = held.switch_seconds if held else self._switch_seconds
             claim = pb.Room(nbytes=size, turn=True, learning=room.learning, switch_seconds=seconds)
             is_new = not self.held
             self._claims.claim(claim, deadline)

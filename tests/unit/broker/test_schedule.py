@@ -131,8 +131,8 @@ def test_a_turn_is_stretched_to_twenty_switches():
     now = 0
     schedule = Schedule(CAPACITY, TURN, 1, lambda: now)
     holder, waiter = (schedule.new_job(CAPACITY) for _ in range(2))
+    holder.switch_seconds = 4  # the waiter has never switched, and counts in the mean as 0
     for job in (holder, waiter):
-        job.switch_seconds = 2
         schedule.ask(Request(job, Kind.TURN, 80))
     schedule.settle()
     for now, time_up in [(39, False), (40, True)]:  # noqa: B007
