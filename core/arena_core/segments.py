@@ -172,9 +172,17 @@ class Segments:
     def trim(self, enough: int = 0, *, spare_reserved: bool = False) -> int:
         """Give back idle segments, the highest first, and return their bytes."""
         gone: list[Mapping] = []
+        try:
+            self._unmap_idle(gone, enough, spare_reserved)
+        finally:  # unmapping waits for a GPU, so an interrupt may come out of it
+            if ids := [m.segment_id for m in gone if m.segment_id not in self.space.mappings]:
+                self._source.give_back(ids)
+        return sum(mapping.size for mapping in gone)
+
+    def _unmap_idle(self, gone: list[Mapping], enough: int, spare_reserved: bool) -> None:
         with self._change() as interrupts:
             if interrupts:
-                return 0
+                return
             self._heap.ranges.drain()
             spared = self._protected if spare_reserved else set()
             for private in (False, True):
@@ -190,13 +198,13 @@ class Segments:
                     )
                     gone += (mappings[span] for span in spans)
             self._protected.difference_update(mapping.span for mapping in gone)
-            self.space.discard(gone)
-            if not all(mapping.region.spans for mapping in gone):
-                self._heap.ranges.hide_gaps()  # those of a released region must not stay
-                self._growth.show_gaps()
-        if gone:
-            self._source.give_back([mapping.segment_id for mapping in gone])
-        return sum(mapping.size for mapping in gone)
+            try:
+                self.space.discard(gone)
+            finally:
+                self.space.discard(m for m in gone if m.segment_id in self.space.mappings)
+                if not all(mapping.region.spans for mapping in gone):
+                    self._heap.ranges.hide_gaps()  # those of a released region must not stay
+                    self._growth.show_gaps()
 
     def require_running(self) -> None:
         if self._heap.usable and self._heap.ranges.paused():

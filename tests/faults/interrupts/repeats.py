@@ -58,12 +58,12 @@ def main():
             if name == "children":
                 for runs in in_pieces(options.runs):
                     check_children(broker, None, runs)
-                print(f"{options.runs} children of each of three kinds were unharmed", flush=True)
+                    print(f"children: {runs} of each of three kinds were unharmed", flush=True)
                 continue
             share = round(options.runs * ENDINGS[name][2])
             for runs in [0, *in_pieces(share)]:
                 check_endings(broker, name, runs)
-            print(f"{name}: {share + 1} exits had the program's status", flush=True)
+                print(f"{name}: {runs or 1} exit(s) had the program's status", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import inspect
 import pickle
 import re
 
+import pytest
+
 import arena_client as ac
 from tests.faults.interrupts import calls
 from tests.support.brokers import eventually
@@ -129,6 +131,28 @@ def test_calls_to_a_stopped_broker_are_interrupted_and_share_one_connection(host
         eventually(lambda: not host.status().reserved_bytes)
     job.run("arena.close()")
     eventually(lambda: all(now <= then + 1 for now, then in zip(sockets(), before, strict=True)))
+
+
+def test_an_interrupt_that_outlasts_a_slow_unmap_leaves_the_budget_true(host, monkeypatch):
+    with host.connect() as arena:
+        kept = arena.from_array(calls.DATA)
+        before, device = arena.stats().reserved_bytes, arena._runtime.device
+        for block in [arena.alloc("8MiB") for _ in range(3)]:
+            block.free()
+        unmap = device.unmap
+
+        def unmap_and_raise(*span):
+            monkeypatch.undo()
+            unmap(*span)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(device, "unmap", unmap_and_raise)
+        with pytest.raises(KeyboardInterrupt):
+            arena.trim()
+        arena.trim()
+        eventually(lambda: host.status().reserved_bytes == before)
+        arena.alloc("24MiB").fill(1)
+        assert (kept.read() == calls.DATA).all()
 
 
 def test_a_wrapped_function_still_looks_like_one():
