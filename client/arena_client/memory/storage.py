@@ -12,7 +12,7 @@ from arena_client.runtime.base import Runtime
 from arena_client.runtime.owner import dead_operands_error, label_of
 from arena_core import _native
 from arena_core.access import Extent
-from arena_core.interrupts import uninterrupted_methods
+from arena_core.interrupts import uninterrupted, uninterrupted_methods
 from arena_core.sizes import as_count
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def _extends_native(methods: T) -> T:
 
 
 @_extends_native
-@uninterrupted_methods(but=["pin", "view", "numpy", "torch"])
+@uninterrupted_methods(but=["pin"])
 class Storage(_Native):
     """Offsets and lengths count elements, in C order."""
 
@@ -137,7 +137,7 @@ class Storage(_Native):
     torch = exports.as_torch
     __dlpack__ = exports.as_dlpack
     __dlpack_device__ = exports.dlpack_device
-    __cuda_array_interface__ = property(exports.cuda_array_interface)
+    __cuda_array_interface__ = property(uninterrupted(exports.cuda_array_interface))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         return self.numpy().astype(self.dtype if dtype is None else dtype, copy=bool(copy))
