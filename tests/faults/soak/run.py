@@ -1,196 +1,254 @@
-"""Deals the faults and checks the promises. The seed fixes the faults, though not the timing."""
+"""Deals the faults and checks the promises."""
 
 import contextlib
-import faulthandler
 import os
 import random
 import signal
+import statistics
+import sys
 import time
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, deque
 
-import ml_dtypes  # noqa: F401  # so that no worker has to import it
+from arena_core.sizes import format_size
+from tests.faults.soak import board, census, worker
+from tests.faults.soak.crew import HANG_SECONDS, Crew
+from tests.faults.soak.forked_broker import ForkedBroker
+from tests.faults.soak.plan import BROKER_KILL, BROKER_STOP, INTERRUPT, KILL, STOP
 
-from arena_core.sizes import MIB, format_size
-from tests.faults.soak import census, worker
-from tests.support.brokers import Broker
-
-_HANG_SECONDS = 60.0
 _SETTLE_SECONDS = 90.0  # gRPC keeps a spare thread for a while
-_MIB_PER_CLIENT = 4  # less than they would like, so that the budget is always short
-
-
-@dataclass(frozen=True)
-class Plan:
-    seed: int = 1
-    clients: int = 32
-    faults: int = 500
-    broker_kills: int = 10
-    pause: float = 0.25  # the mean time between faults
-
-
-@dataclass
-class Slot:
-    pid: int
-    turns: int
-    moved: float  # when it last finished a turn, or could not be expected to
-    wake: float | None = None  # when it is to be continued
+_FAULTS_PER_CENSUS = 10
+_ROUSE_SECONDS = 0.3
+_PROGRESS_SECONDS = 30.0
+_TORCH_SHARE = 0.15  # of the faults that a PyTorch client could take; its restart costs the most
+_HOLDING = (board.HOLDING_IDLE, board.HOLDING_SWAP)
+# A worker is in one of these states only if the broker agrees.
+_CONFIRMATIONS = {
+    board.QUEUED: lambda client: client.turn == "waiting",
+    board.PAUSED: lambda client: client.spilled_bytes and not client.held_bytes,
+    **dict.fromkeys(_HOLDING, lambda client: client.turn == "holding"),
+}
 
 
 class Run:
     def __init__(self, plan):
         self.plan, self.random = plan, random.Random(plan.seed)
-        self.capacity = (plan.clients * _MIB_PER_CLIENT + 8) * MIB
-        self.board = worker.new_board(plan.clients)
-        self.slots = {}
-        self.dealt = Counter()
+        self.deck = deque(plan.deck(self.random))
+        self.traps = {}  # the fault that awaits each slot, and since when
+        self.hits = Counter()
         self.peak = self.samples = 0
-        self.broker = Broker(f"--capacity={self.capacity}", "--trim-wait=0.2")
+        self.outage = None  # the broker's fault, and when it ends
+        self.holder_killed = None  # when, while the next turn is being timed
+        self.handovers = []
+        self._cut_short = False
+        self._rouse_due, self._progress_due = 0, time.monotonic() + _PROGRESS_SECONDS
+        self._dealt_at = time.monotonic()
 
     def __enter__(self):
-        faulthandler.enable()  # workers inherit both
-        faulthandler.register(signal.SIGUSR1)
+        with contextlib.ExitStack() as stack:
+            self.crew = stack.enter_context(contextlib.closing(Crew(self.random)))
+            flags = f"--capacity={worker.CAPACITY}", "--trim-wait=0.2", "--turn-seconds=0.02"
+            self.broker = stack.enter_context(ForkedBroker(*flags))
+            stack.pop_all()
         return self
 
-    def __exit__(self, *_):
-        for slot in self.slots.values():
-            with contextlib.suppress(ProcessLookupError, ChildProcessError):
-                os.kill(slot.pid, signal.SIGKILL)
-                os.waitpid(slot.pid, 0)
+    def __exit__(self, failure, *_):
+        if failure and not self.outage:
+            with contextlib.suppress(Exception):
+                print(self.broker.status().clients, self.broker.log[-3000:], file=sys.stderr)
+        self.crew.close()  # before the broker, which the workers would miss
         self.broker.close()
 
     def execute(self):
-        plan, began = self.plan, time.monotonic()
         before = self._footprint_at_rest()
-        for number in range(plan.clients):
-            self._start(number)
-        # The last broker must live through faults too, since it is the one that is measured.
-        kills = self.random.sample(range(plan.faults * 4 // 5), plan.broker_kills)
-        for number in range(plan.faults):
-            self._watch(self.random.uniform(0, 2 * plan.pause))
-            self._harm_a_client()
-            if number in kills:
-                self._replace_the_broker()
-        self._finish_workers()
-        after = self._await_rest(before)
-        counts = {name: int(self.board[name].sum()) for name in worker.COUNTS}
-        assert all(counts[name] for name in ("steps", "publishes", "attaches")), counts
-        checked = format_size(counts.pop("bytes"))
+        self.crew.start(self.broker.socket)
+        census_due, slots = 0, self.crew.slots
+        while self._more_to_deal() or self.traps or self.outage or not self._all_work_seen():
+            for slot in self.crew.attend():
+                self._spring(slot)
+            self._set_traps()
+            self._end_outage()
+            self._rouse()
+            self._time_handover()
+            if self.hits.total() >= census_due:
+                self._check_memory()
+                census_due += _FAULTS_PER_CENSUS
+            time.sleep(0.015)
+        while any(slot.killed for slot in slots):
+            self.crew.attend()
+            time.sleep(0.01)
+        self.crew.finish()
+        return self._figures(before, self._await_rest(before))
+
+    def cut_short(self):
+        self._cut_short = True
+
+    def _more_to_deal(self):
+        return self.deck and not self._cut_short
+
+    def _all_work_seen(self):
+        missing = [name for name in board.WORK if not self.crew.board[name].any()]
+        assert not missing or time.monotonic() < self._dealt_at + HANG_SECONDS, f"no {missing}"
+        return not missing
+
+    def _figures(self, before, after):
+        counts = {name: int(self.crew.board[name].sum()) for name in (*board.WORK, *board.EVENTS)}
+        checked, times = format_size(counts.pop("bytes")), self.handovers
+        handovers = "never timed"
+        if times:
+            handovers = (
+                f"median {statistics.median(times):.3f} s, longest {max(times):.3f} s; "
+                f"{sum(each > 1 for each in times)} of {len(times)} took over a second"
+            )
         return {
-            "seed": plan.seed,
-            "seconds": round(time.monotonic() - began),
-            "clients": plan.clients,
-            **self.dealt,
+            "seed": self.plan.seed,
+            "workers": ", ".join(f"{n} {name}" for name, n in self.crew.counts.items()),
             **{name.replace("_", " "): count for name, count in counts.items()},
             "bytes checked": checked,
+            "from a holder's kill to the next turn": handovers,
             "most held": (
-                f"{format_size(self.peak)} of {format_size(self.capacity)}, "
+                f"{format_size(self.peak)} of {format_size(worker.CAPACITY)}, "
                 f"in {self.samples} samples"
             ),
             "broker at the start": before,
             "broker at the end": after,
         }
 
+    def _rouse(self):
+        """Have workers with no trap do a round now and then, as bystanders and as rivals."""
+        if (now := time.monotonic()) < self._rouse_due:
+            return
+        self._rouse_due, slots = now + _ROUSE_SECONDS, self.crew.slots
+        self.random.choice(slots).ring()
+        awaited = [board.STATES[slot.row["trap"]] for slot in self.traps]
+        if board.QUEUED in awaited:
+            self.random.choice([slot for slot in slots if slot.takes_turns]).ring()
+        if not self.crew.board["outputs"].any():
+            for slot in slots:
+                if slot.role.torch:
+                    slot.ring()
+        if now >= self._progress_due:
+            self._progress_due = now + _PROGRESS_SECONDS
+            print(f"{self.hits.total()} faults dealt; traps are set for {awaited}", file=sys.stderr)
+
     # Faults.
 
-    def _start(self, number):
-        row = self.board[number]
-        row["busy"] = 0
-        pid = worker.fork(self.broker.socket, row, self.random.getrandbits(64))
-        self.slots[number] = Slot(pid, int(row["turns"]), time.monotonic())
+    def _set_traps(self):
+        now = time.monotonic()
+        for slot, (_, since) in self.traps.items():
+            if now - since > 2 * HANG_SECONDS:
+                self.crew.fail(slot, f"is never caught {board.STATES[slot.row['trap']]}")
+        while self._more_to_deal():
+            fault, state = self.deck[0]
+            torch = random.Random(len(self.deck)).random() < _TORCH_SHARE
+            able = [
+                slot
+                for slot in self.crew.slots
+                if state in slot.role.states
+                and not (slot in self.traps or slot.wake or slot.killed)
+                and not (slot.role.spared and fault == KILL)
+                and (torch or not slot.role.torch)
+            ]
+            if not able:
+                return
+            slot = max(self.random.sample(able, len(able)), key=lambda each: each.role.torch)
+            self.traps[slot], slot.row["trap"] = (fault, now), board.STATES.index(state)
+            self.deck.popleft()
+            slot.ring()
 
-    def _harm_a_client(self):
-        order = self.random.sample(sorted(self.slots), len(self.slots))
-        kill, seconds = self.random.random() < 0.6, self.random.uniform(0, 2 * worker.TIMEOUT)
-        # One that is in the middle of something, if any is.
-        number = max(order, key=lambda n: self.board[n]["busy"] and not self.slots[n].wake)
-        slot = self.slots[number]
-        self.dealt["client kills" if kill else "client stops"] += 1
-        self.dealt["faults that hit a client in mid-turn"] += int(self.board[number]["busy"])
-        if kill:
-            os.kill(slot.pid, signal.SIGKILL)
-            self._reap(number, -signal.SIGKILL)
-            self._start(number)
+    def _spring(self, slot):
+        """Deal a frozen worker's fault, or let it go on until its trap freezes it again."""
+        fault, state = self.traps[slot][0], slot.state
+        on_broker = fault in (BROKER_KILL, BROKER_STOP)
+        confirm = _CONFIRMATIONS.get(state)
+        clients = (
+            {c.pid: c for c in self.broker.status().clients} if confirm and not self.outage else {}
+        )
+        if (
+            (confirm and not (slot.pid in clients and confirm(clients[slot.pid])))
+            or (self.outage and on_broker)
+            or (self.holder_killed and (on_broker or slot.takes_turns))  # it would spoil the timing
+        ):
+            os.kill(slot.pid, signal.SIGCONT)
+            return
+        del self.traps[slot]
+        slot.row["trap"], self._dealt_at = board.NO_TRAP, time.monotonic()
+        self.hits[fault, state] += 1
+        if fault == KILL:
+            if state in _HOLDING and self._next_turn_is_due(clients):
+                self.holder_killed = time.monotonic()
+            self.crew.kill(slot)
+        elif fault == STOP:
+            slot.wake = time.monotonic() + self._duration()
         else:
-            os.kill(slot.pid, signal.SIGSTOP)
-            slot.wake = time.monotonic() + seconds
+            if fault == INTERRUPT:
+                os.kill(slot.pid, signal.SIGINT)
+            else:
+                self._begin_outage(fault)
+            os.kill(slot.pid, signal.SIGCONT)
 
-    def _replace_the_broker(self):
+    def _duration(self):
+        """Return how long a stop or an outage lasts. A few outlast the clients' timeout."""
+        if self.random.random() < 0.02:
+            return self.random.uniform(1, 2) * worker.TIMEOUT
+        return self.random.uniform(0, 0.15)
+
+    def _begin_outage(self, fault):
         self._check_broker()
-        self.broker.kill()
-        self.dealt["broker kills"] += 1
-        self._watch(self.random.uniform(0, 10 * self.plan.pause), broker_alive=False)
-        self.broker.start()
-        self._check_memory(self.broker.process.pid)  # before every survivor has reconnected
+        if fault == BROKER_KILL:
+            self.broker.kill()
+        else:
+            self.broker.process.send_signal(signal.SIGSTOP)
+        self.outage = fault, time.monotonic() + self._duration()
+
+    def _end_outage(self):
+        if not self.outage or time.monotonic() < self.outage[1]:
+            return
+        if self.outage[0] == BROKER_KILL:
+            self.broker.start()
+        else:
+            self.broker.process.send_signal(signal.SIGCONT)
+        self.outage = None
+        self._check_memory()  # before every survivor has reconnected
 
     # Promises.
 
-    def _watch(self, seconds, broker_alive=True):
-        end = time.monotonic() + seconds
-        while True:
-            self._check_workers()
-            self._check_memory(self.broker.process.pid if broker_alive else None)
-            if (left := end - time.monotonic()) <= 0.2:
-                time.sleep(max(left, 0))
-                return
-            time.sleep(0.2)
+    def _next_turn_is_due(self, clients):
+        """Whether another worker waits for the turn, and no stopped one can be given it first."""
+        takers = [slot for slot in self.crew.slots if slot.takes_turns and not slot.killed]
+        waits = any(slot.pid in clients and clients[slot.pid].turn == "waiting" for slot in takers)
+        return waits and not any(slot.wake for slot in takers)
 
-    def _check_workers(self):
-        now = time.monotonic()
-        for number, slot in self.slots.items():
-            ended = os.waitid(os.P_PID, slot.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            assert not ended, f"client {number} failed: {ended}"
-            turns = int(self.board[number]["turns"])
-            if slot.wake or turns != slot.turns:
-                slot.turns, slot.moved = turns, now
-            if slot.wake and slot.wake <= now:
-                os.kill(slot.pid, signal.SIGCONT)
-                slot.wake = None
-            if now - slot.moved > _HANG_SECONDS:
-                self._hung(number)
+    def _time_handover(self):
+        if killed := self.holder_killed:
+            began = self.crew.board["turn_began"]
+            if (began > killed).any():
+                self.handovers.append(began[began > killed].min() - killed)
+                self.holder_killed = None
+            assert time.monotonic() < killed + HANG_SECONDS, (
+                f"no turn began\n{self.broker.status()}"
+            )
 
-    def _hung(self, number):
-        os.kill(self.slots[number].pid, signal.SIGUSR1)
-        time.sleep(1)
-        raise AssertionError(f"client {number} hangs where its stacks above show")
-
-    def _check_memory(self, broker):
+    def _check_memory(self):
         def counted():
-            return self.broker.status().reserved_bytes if broker else self.capacity
+            return worker.CAPACITY if self.outage else self.broker.status().reserved_bytes
 
-        clients = [slot.pid for slot in self.slots.values()]
-        held, admitted = census.held_during(broker, clients, counted)
+        dead = self.outage and self.outage[0] == BROKER_KILL
+        broker = None if dead else self.broker.process.pid
+        held, admitted = census.held_during(broker, self.crew.pids, counted)
         self.peak, self.samples = max(self.peak, held), self.samples + 1
-        assert held <= admitted <= self.capacity, (
-            f"{held} bytes are held, and the broker counts {admitted} of {self.capacity}"
+        assert held <= admitted <= worker.CAPACITY, (
+            f"{held} bytes are held, and the broker counts {admitted} of {worker.CAPACITY}"
         )
 
     def _check_broker(self):
         log = self.broker.log
-        assert self.broker.process.poll() is None, f"the broker died\n{log}"
-        assert "Traceback" not in log, log
-
-    def _reap(self, number, expected):
-        deadline = time.monotonic() + _HANG_SECONDS
-        while not (done := os.waitpid(self.slots[number].pid, os.WNOHANG))[0]:
-            if time.monotonic() > deadline:
-                self._hung(number)
-            time.sleep(0.005)
-        del self.slots[number]
-        status = os.waitstatus_to_exitcode(done[1])
-        assert status == expected, f"client {number} ended with status {status}"
-
-    def _finish_workers(self):
-        for slot in self.slots.values():
-            os.kill(slot.pid, signal.SIGCONT)
-            os.kill(slot.pid, signal.SIGTERM)
-        for number in list(self.slots):
-            self._reap(number, 0)
+        assert self.broker.process.poll() is None, f"the broker died\n{log[-5000:]}"
+        assert "Traceback" not in log, log[max(log.find("Traceback") - 1000, 0) :][:6000]
 
     def _footprint_at_rest(self):
         """Remove every name, and measure the broker once it has seen this last client leave."""
         with self.broker.connect() as arena:
-            for name in worker.NAMES:
+            for name in (*worker.NAMES, worker.POLICY):
                 with contextlib.suppress(KeyError):
                     arena.unpublish(name)
         readings = []
@@ -204,6 +262,8 @@ class Run:
         return {
             "clients": len(status.clients),
             "reserved bytes": status.reserved_bytes,
+            "claimed bytes": status.claimed_bytes,
+            "spilled bytes": status.spilled_bytes,
             "holdings files": len(list(self.broker.directory.glob("*.held/*"))),
             **census.footprint(self.broker.process.pid),
         }
