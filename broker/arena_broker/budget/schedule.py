@@ -62,8 +62,8 @@ class Request:
     granted: bool = False
     extended: bool = False
     deadlocked_with: list[Job] | None = None
-    # For a claim: what each job has been charged ever since before it arrived, and the jobs that
-    # have waited their time behind it.
+    # For a claim: what each job has been charged ever since before it arrived, or for a turn that
+    # was ahead of it, and the jobs that have waited their time behind it.
     older: dict[Job, int] = field(default_factory=dict)
     passed_by: set[Job] = field(default_factory=set)
 
@@ -184,6 +184,9 @@ class Schedule:
             elif not job.turn:
                 self.turns += 1
                 job.turn, job.turn_began = self.turns, self.clock()
+                for later in self.queue:
+                    if later.is_claim and later.since >= request.since:
+                        later.older[job] = job.charge
         self._note(job)
 
     def _expire(self) -> Request | None:
