@@ -16,7 +16,7 @@ comma := ,
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint stubs sanitize test-cuda test-models test-operators test-numpy test-install \
-	wheels test-deploy test-gallery test-released test-interrupts soak bench gpu-check gpu-bench
+	wheels test-deploy test-gallery test-recipes test-released test-interrupts soak bench gpu-check gpu-bench
 
 demo: $(VENV)/.demo
 	$(BIN)/arena-broker demo
@@ -46,6 +46,10 @@ test-models: $(VENV)/.test
 
 test-gallery: $(VENV)/.test
 	$(BIN)/python -m tests.faults.debug.unedited
+
+test-recipes: $(VENV)/.test
+	$(BIN)/pip install --quiet --group test-recipes
+	$(BIN)/pytest tests/docs/recipes.py
 
 test-operators: $(VENV)/.test
 	$(BIN)/python -m tests.frameworks.cpu.operator_suite

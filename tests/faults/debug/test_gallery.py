@@ -1,4 +1,4 @@
-"""Runs examples/gallery three ways. The table in docs/gallery.md is what is expected."""
+"""Runs examples/gallery three ways. The table in its README is what is expected."""
 
 import os
 import re
@@ -11,8 +11,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[3]
 GALLERY = ROOT / "examples" / "gallery"
-PAGE = (ROOT / "docs" / "gallery.md").read_text()
-ROW = r"^\| \[(\w+)\]\(\.\./examples/gallery/\1\.py\) \|[^|]+\| ([^|]+) \| ([^|]+) \|$"
+PAGE = (GALLERY / "README.md").read_text()
+ROW = r"^\| \[(\w+)\]\(\1\.py\) \|[^|]+\| ([^|]+) \| ([^|]+) \|$"
 TABLE = {name: (on, off) for name, on, off in re.findall(ROW, PAGE, re.MULTILINE)}
 ROLES = "allocated|reclaimed|used|noticed|asked"
 HEADLINE = r"^(?:[\w.]+Error: )?([a-z-]+): "

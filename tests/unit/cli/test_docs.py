@@ -11,7 +11,12 @@ import pytest
 import arena_client as ac
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    *MANUAL,
+    *sorted(ROOT.glob("deploy/**/README.md")),
+    *sorted(ROOT.glob("examples/*/README.md")),
+]
 
 
 def python_blocks(page):
@@ -23,7 +28,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -58,3 +63,21 @@ def test_every_daemon_flag_is_in_the_configuration_page():
     flags = set(re.findall(r"--(?:no-)?([a-z-]+)", usage)) - {"version"}
     text = (ROOT / "docs/configuration.md").read_text()
     assert flags == set(re.findall(r"^\| `--(?:no-)?([a-z-]+)", text, re.M))
+
+
+def test_every_option_of_run_is_in_its_page():
+    command = [sys.executable, "-m", "arena_cli", "run", "--help"]
+    usage = subprocess.run(command, capture_output=True, text=True).stdout
+    options = set(re.findall(r"^  (--[a-z=-]+)", usage, re.M))
+    cells = re.findall(r"^\| (`--.*?) \| ", (ROOT / "docs/run.md").read_text(), re.M)
+    assert options == set(re.findall(r"--[a-z=-]+", " ".join(cells)))
+
+
+def test_every_make_target_is_in_the_development_page():
+    targets = set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M))
+    text = (ROOT / "docs/development.md").read_text()
+    assert targets == set(re.findall(r"`make ([a-z-]+)", text))
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 20_000
