@@ -72,6 +72,9 @@ if __name__ == "__main__":
         import torch
     elif sys.argv[1] != "numpy":
         import arena_client as ac
+
+        with ac.connect(sys.argv[3], timeout=60) as first:  # for what is imported on first use
+            first.zeros(9).numpy()
     if not int(sys.argv[2]):
         run_once()
     statuses = collections.Counter()
