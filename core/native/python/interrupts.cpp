@@ -148,11 +148,28 @@ void forked() {
   role = kMain;
 }
 
+// The caller drops a call's arguments before it looks for signals. That can run a finalizer or a
+// weak reference's callback, where the handler would run and its exception would be discarded.
+void keep_past_handlers(PyObject* args) {
+  const auto drop = [](void* kept) {
+    Py_DECREF(static_cast<PyObject*>(kept));
+    return 0;
+  };
+  if (!Py_AddPendingCall(drop, args)) Py_INCREF(args);
+}
+
 PyObject* call_uninterrupted(PyObject* self, PyObject* args, PyObject* keywords) {
   return guarded([&] {
     const nb::object function = nb::getattr(self, wrapped_name);
-    const SignalsDeferred deferred;
-    return sleeping_if_ended([&] { return PyObject_Call(function.ptr(), args, keywords); });
+    PyObject* result;
+    bool waiting;
+    {
+      const SignalsDeferred deferred;
+      result = sleeping_if_ended([&] { return PyObject_Call(function.ptr(), args, keywords); });
+      waiting = is_main_thread() && depth == 1 && (timed || early);
+    }
+    if (waiting) keep_past_handlers(args);
+    return result;
   });
 }
 

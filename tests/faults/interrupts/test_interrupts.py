@@ -65,6 +65,21 @@ def test_each_handler_runs_once_after_the_call_and_stays_the_programs_own(job):
     """) == (["hook", "SIGINT", "SIGALRM", "SIGTERM"] * 2, True)
 
 
+def test_an_interrupt_is_not_lost_in_the_finalizers_of_what_the_call_drops(job):
+    job.run("""
+        def opened():
+            arena = connect()
+            arena._runtime.resources.on_close.append(lambda: signal.raise_signal(signal.SIGINT))
+            return arena
+        try:
+            with opened():
+                pass
+            raise AssertionError("the interrupt was lost")
+        except KeyboardInterrupt:
+            pass
+    """)
+
+
 def test_a_forked_child_defers_its_own_signals(job):
     assert (
         job.run("""
