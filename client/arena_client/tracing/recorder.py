@@ -19,7 +19,7 @@ from arena_client.tracing.sink import Sink
 from arena_client.transport.forks import gate
 from arena_core.errors import ArenaError
 from arena_core.findings import Finding
-from arena_core.interrupts import uninterrupted_methods
+from arena_core.interrupts import uninterrupted, uninterrupted_methods
 
 _log = logging.getLogger("arena")
 
@@ -44,6 +44,16 @@ class Recorder:
     """
 
     def __init__(self, runtime: Runtime, path: str | os.PathLike[str]) -> None:
+        self._started = False
+        try:
+            self._start(runtime, path)
+        except BaseException:  # Ctrl-C arrives here, before a `with` statement has the recorder
+            if self._started:
+                self._finish()
+            raise
+
+    @uninterrupted
+    def _start(self, runtime: Runtime, path: str | os.PathLike[str]) -> None:
         if not isinstance(runtime, LeaseRuntime):
             raise ValueError("recording needs an arena in lease mode")
         runtime.require_open()
@@ -71,6 +81,7 @@ class Recorder:
         runtime.observers.append(self._catch_up)
         runtime.resources.on_close.append(self._finish)
         self._writer.start()
+        self._started = True
         self._catch_up()
 
     def close(self) -> None:
