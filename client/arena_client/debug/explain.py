@@ -20,6 +20,7 @@ from arena_core._native import Checks
 from arena_core.access import Extent
 from arena_core.errors import ArenaError, PausedError
 from arena_core.findings import DEBUG_HINT, Place, format_place, format_places
+from arena_core.policy import POISON_WORDS
 from arena_core.records import BlockInfo
 
 _MOST_RELATED = 3
@@ -242,7 +243,8 @@ class _Inquiry:
     def _count_nans(self, read: Callable[[int, Array], None], on_gpu: bool) -> NanCounts:
         def read_without_tags(address: int, out: Array) -> None:
             read(address, out)
-            Checks.strip_tags((out.ctypes.data, out.ctypes.data + out.nbytes))
+            if self._word == POISON_WORDS["nan"]:  # no other pattern has room for a tag
+                Checks.strip_tags((out.ctypes.data, out.ctypes.data + out.nbytes))
 
         return count_nans(self._subject.layout, read_without_tags, self._word, on_gpu)
 
