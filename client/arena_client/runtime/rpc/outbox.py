@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -37,13 +38,15 @@ class Outbox:
     def surplus_batches(self) -> int:
         return max(len(self.releases), len(self.keeps), len(self.views_changed)) // _BATCH
 
+    def _viewed(self, block: int) -> bool:
+        entry = self._entries.get(block)
+        return bool(entry and entry.views)
+
     def take(self, into: pb.Deferred, done: Callable[[tuple[int, ...]], bool]) -> None:
         """Move up to one batch into a request. A release waits until its streams are ``done``."""
         for _ in range(min(len(self.views_changed), _BATCH)):
             block = self.views_changed.pop()
-            entry = self._entries.get(block)
-            viewed = bool(entry and entry.views)
-            if viewed:
+            if self._viewed(block):
                 self._reported_viewed.add(block)
                 into.viewed.append(block)
             elif block in self._reported_viewed:
@@ -68,8 +71,12 @@ class Outbox:
         if self._entries[block].views:
             self._reported_viewed.add(block)
             into.viewed.append(block)
+        # The quarantine lets a viewed block leave last, so it must know which views have gone.
+        changed = itertools.islice(self._reported_viewed & self.views_changed, _BATCH)
+        into.unviewed.extend(each for each in changed if not self._viewed(each))
         into.releases.add(block_id=block, dropped=dropped, site=site)
         yield
+        self._reported_viewed.difference_update(into.unviewed)
         self.waiting.pop(block, None)
         # Any queued after it stay in order, and one that another call has taken is not here.
         later: list[Release] = []
