@@ -11,7 +11,7 @@ def update(weights, gradient):
     if "momentum" not in state:
         state["momentum"] = np.zeros_like(gradient)  # allocated
     state["momentum"] += gradient
-    weights -= 0.1 * state["momentum"]
+    weights -= 0.1 * state["momentum"]  # used
     state["momentum"] *= 0.9
 
 

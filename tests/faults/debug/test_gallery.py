@@ -78,7 +78,7 @@ def test_the_bug_its_twin_and_the_bug_with_debug_off(run, name):
         assert (bug.returncode, headlines(bug)) == (0, set()), bug.stderr
         assert bug.stdout != twin.stdout
     else:
-        assert headlines(bug) == {on.split("`")[1]}, bug.stderr
+        assert headlines(bug) == set(re.findall(r"`([a-z-]+)`", on)), bug.stderr
         assert reported_places(bug)
         assert (bug.returncode == 0) == ("warning" in on)
 

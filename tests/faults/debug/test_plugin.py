@@ -148,14 +148,14 @@ def test_a_finding_fails_its_test_and_no_other(debug_run):
         "teardown": "error",
         "misspelt": "error",
     }, output
-    assert problems["overrun"].count("overrun: a block") == 1
+    assert problems["overrun"].count("overrun: an array") == 1
     assert "test_project.py:9 in overrun\n      x = arena.zeros(10)" in problems["overrun"]
-    assert "overrun: a block" in problems["teardown"]
+    assert "overrun: an array" in problems["teardown"]
     assert "256 B a step" in problems["leak"]
     assert "read() of" in problems["swallowed"] and "fill() of" not in problems["swallowed"]
     assert "leek" in problems["misspelt"]
     assert "assert 1 == 2" in problems["fails_anyway"]
-    assert "overrun: a block" in output.partition("arena findings")[2].partition("\n___")[0]
+    assert "overrun: an array" in output.partition("arena findings")[2].partition("\n___")[0]
 
 
 def test_without_the_flag_the_fixture_is_a_plain_arena(tmp_path):

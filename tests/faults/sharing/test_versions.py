@@ -230,6 +230,7 @@ def test_a_broker_without_versions_is_called_too_old(small, connect, monkeypatch
 async def test_aio_waits_take_no_thread_and_can_be_cancelled(small, name):
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
     async with await ac.aio.connect(small.socket, timeout=60) as arena:
+        on_close = list(arena._runtime.resources.on_close)
         first, unwanted = (asyncio.create_task(arena.attach(name, newer_than=n)) for n in (0, 9))
         await asyncio.sleep(0)
         assert await arena.publish(name, {"x": [await arena.zeros(2), "one"]}) == 1
@@ -242,4 +243,4 @@ async def test_aio_waits_take_no_thread_and_can_be_cancelled(small, name):
             await w.refresh(timeout=0.01)
         unwanted.cancel()
         await asyncio.wait([unwanted])
-        assert unwanted.cancelled() and not arena._runtime.resources.on_close
+        assert unwanted.cancelled() and arena._runtime.resources.on_close == on_close

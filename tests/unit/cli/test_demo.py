@@ -42,7 +42,7 @@ def test_an_unknown_command_lists_the_known_ones():
 
 def test_every_listed_command_has_help():
     commands = re.findall(r"^  ([a-z]+) ", run("--help").stdout.split("commands (")[1], re.M)
-    assert len(commands) == 9
+    assert len(commands) == 12
     for command in commands:
         done = run(command, "--help")
         assert (done.returncode, f"arena-broker {command}" in done.stdout) == (0, True), command
