@@ -28,8 +28,8 @@ class Role:
 
 _SHARER, _TAKER = Role("Sharer", worker.Sharer.STATES), Role("Taker", worker.Taker.STATES)
 ROLES = [
-    *[_SHARER] * 5,
-    *[Role("Pauser", worker.Pauser.STATES)] * 3,
+    *[_SHARER] * 3,
+    *[Role("Pauser", worker.Pauser.STATES)] * 5,
     *[_TAKER] * 4,
     Role("Pauser", worker.Pauser.STATES, spared=True),
     Role("Taker", worker.Taker.STATES, spared=True),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tests.faults.soak.board import STATES
+from tests.faults.soak.board import HOLDING_IDLE, HOLDING_SWAP, QUEUED, STATES
 
 FAULTS = (
     KILL := "client_kills",
@@ -11,6 +11,9 @@ FAULTS = (
     BROKER_KILL := "broker_kills",
     BROKER_STOP := "broker_stops",
 )
+# Turns come one at a time, so more faults in their states would keep the other workers waiting.
+_OUTSIDE_TURNS = [state for state in STATES if state not in (QUEUED, HOLDING_IDLE, HOLDING_SWAP)]
+_CYCLE = [*STATES, *_OUTSIDE_TURNS * 2]
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Plan:
         """Return each fault with its state, in order. Every kind is spread over all states."""
         cards = [
             # The last broker must live through faults too, since it is the one that is measured.
-            (random.uniform(0, 0.8 if fault == BROKER_KILL else 1), fault, STATES[n % len(STATES)])
+            (random.uniform(0, 0.8 if fault == BROKER_KILL else 1), fault, _CYCLE[n % len(_CYCLE)])
             for fault in FAULTS
             for n in range(getattr(self, fault))
         ]

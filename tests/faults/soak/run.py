@@ -17,9 +17,10 @@ from tests.faults.soak.plan import BROKER_KILL, BROKER_STOP, INTERRUPT, KILL, ST
 
 _SETTLE_SECONDS = 90.0  # gRPC keeps a spare thread for a while
 _FAULTS_PER_CENSUS = 10
-_ROUSE_SECONDS = 0.3
+_ROUSE_SECONDS = 1.0
 _PROGRESS_SECONDS = 30.0
-_TORCH_SHARE = 0.15  # of the faults that a PyTorch client could take; its restart costs the most
+# Of the faults that a cheaper worker could take as well.
+_TORCH_SHARE, _TAKER_SHARE = 0.08, 0.15
 _HOLDING = (board.HOLDING_IDLE, board.HOLDING_SWAP)
 # A worker is in one of these states only if the broker agrees.
 _CONFIRMATIONS = {
@@ -139,7 +140,11 @@ class Run:
                 self.crew.fail(slot, f"is never caught {board.STATES[slot.row['trap']]}")
         while self._more_to_deal():
             fault, state = self.deck[0]
-            torch = random.Random(len(self.deck)).random() < _TORCH_SHARE
+            luck = random.Random(len(self.deck)).random()
+            torch, takers = (
+                luck < _TORCH_SHARE,
+                luck < _TAKER_SHARE or state not in worker.Pauser.STATES,
+            )
             able = [
                 slot
                 for slot in self.crew.slots
@@ -147,6 +152,7 @@ class Run:
                 and not (slot in self.traps or slot.wake or slot.killed)
                 and not (slot.role.spared and fault == KILL)
                 and (torch or not slot.role.torch)
+                and (takers or not slot.takes_turns)
             ]
             if not able:
                 return
