@@ -17,7 +17,7 @@ from tests.faults.soak import board
 
 TIMEOUT = 2.0  # some stops and some gaps between brokers are longer
 CAPACITY = 80 * MIB
-TURN = 41 * MIB  # two turns do not fit together, and the rest is less than the others would like
+TURN = 41 * MIB  # two turns do not fit together
 NAMES = ["weights-0", "weights-1"]
 POLICY = "policy"  # what the PyTorch trainer publishes
 _RAMP = np.arange(1 << 20, dtype="uint32")
@@ -201,11 +201,12 @@ class Sharer(Worker):
     def work(self):
         actions = [self.step, self.keep, self.let_go, self.grow, self.unpublish]
         with self.trap.during(board.WORKING):
-            self.random.choices(actions, [10, 3, 2, 2, 0.3])[0]()
+            self.random.choices(actions, [6, 2, 2, 10, 0.3])[0]()
 
     def grow(self):
+        """Press on the budget. The segment stays, idle, until the broker asks for it."""
         if not self.arena.poison:  # filling it would take most of the run's time
-            self.arena.alloc(self.random.randrange(1, 24 * MIB)).free()
+            self.arena.alloc(self.random.randrange(1, CAPACITY - 10 * MIB)).free()
 
     def let_go(self):
         self.attached = None
