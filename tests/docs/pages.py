@@ -62,7 +62,7 @@ def environment():
 def _script(block):
     commands = re.findall(r"^\$ (.*)", block, re.M)
     for command, following in zip_longest(commands, commands[1:]):
-        yield command
+        yield 'echo "<status $?>"' if command == "echo $?" else command
         if following != "echo $?":
             yield "[ $? = 0 ] || exit 1"
     yield f"echo '{_END_OF_BLOCK}'"
@@ -95,5 +95,6 @@ def follow(text, folder):
             print(output)  # pytest shows it after a failure or a timeout
     assert shell.returncode == 0
     for block, printed in zip(sessions, output.split(_END_OF_BLOCK)[:-1], strict=True):
-        assert_shows(re.sub(r"^\$ .*", "...", block, flags=re.M), printed)
+        shown = re.sub(r"^\$ echo \$\?\n(\d+)", r"... <status \1>", block, flags=re.M)
+        assert_shows(re.sub(r"^\$ .*", "...", shown, flags=re.M), printed)
     return output
