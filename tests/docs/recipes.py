@@ -19,7 +19,7 @@ def test_the_readme_runs_two_jobs_on_one_broker(tmp_path):
     save_files(page("docs/tutorial.md"), tmp_path)
     for name in ("train_a.py", "train_b.py"):
         (tmp_path / name).symlink_to("train.py")
-    text = page("README.md", "Share a GPU") + "```console\n$ wait %2\n$ kill %1\n```\n"
+    text = page("README.md", "Share a GPU") + "```console\n$ wait $!\n$ kill %1\n```\n"
     output = follow(text, tmp_path)
     assert len(re.findall(r"^loss ", output, re.M)) == 2
     assert "private broker" not in output
