@@ -7,7 +7,8 @@ it is handled when the call has returned. Code that waits for others calls ``int
 
 No signal waits for more than a second. Its handler then runs wherever the call is, which is nearly
 always in a wait that has gone wrong. So code must still clean up after an exception from a call
-that can block. The same goes for an exception that no signal causes, such as a debugger's.
+that can block. An exception from a profiler's or a debugger's function waits as a signal does, but
+one that another thread sets with ``PyThreadState_SetAsyncExc`` does not.
 """
 
 from __future__ import annotations

@@ -115,9 +115,30 @@ void intercept(int number) {
   }
 }
 
+// A profiler's or a debugger's function can raise at any point too, so its exception also waits.
+template <Py_tracefunc PyThreadState::*kField>
+struct Observer {
+  static inline Py_tracefunc original;
+
+  static int call(PyObject* self, PyFrameObject* frame, int event, PyObject* argument) {
+    if (original(self, frame, event, argument)) keep_exception();
+    return 0;
+  }
+  static void cover(PyThreadState& thread) {
+    if (thread.*kField && thread.*kField != call) original = std::exchange(thread.*kField, call);
+  }
+  static void uncover(PyThreadState& thread) {
+    if (thread.*kField == call) thread.*kField = original;
+  }
+};
+using Profiler = Observer<&PyThreadState::c_profilefunc>;
+using Tracer = Observer<&PyThreadState::c_tracefunc>;
+
 void defer(int levels) {
   if (std::exchange(depth, depth + levels)) return;
   deferring = true;
+  Profiler::cover(*PyThreadState_Get());
+  Tracer::cover(*PyThreadState_Get());
   for (const int number : kSignals) intercept(number);
   while (Py_MakePendingCalls() < 0) keep_exception();
 }
@@ -125,6 +146,8 @@ void defer(int levels) {
 void deliver(int levels) {
   if ((depth -= levels)) return;
   deferring = false;
+  Profiler::uncover(*PyThreadState_Get());
+  Tracer::uncover(*PyThreadState_Get());
   if (early) raise_later(std::exchange(early, nullptr));
   if (!timed) return;
   const u64 waiting = timed.exchange(0);

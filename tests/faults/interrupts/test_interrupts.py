@@ -80,6 +80,24 @@ def test_an_interrupt_is_not_lost_in_the_finalizers_of_what_the_call_drops(job):
     """)
 
 
+@pytest.mark.parametrize("install", ["setprofile", "settrace"])
+def test_an_exception_from_a_profiler_or_a_debugger_waits_for_the_call(host, job, install):
+    job.run(f"""
+        arena = connect()
+        def observer(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "give_back":
+                raise KeyboardInterrupt
+        arena.alloc("8MiB").free()
+        try:
+            sys.{install}(observer)
+            arena.trim()
+            raise AssertionError("the exception was lost")
+        except KeyboardInterrupt:
+            pass
+    """)
+    assert not host.status().reserved_bytes
+
+
 def test_a_forked_child_defers_its_own_signals(job):
     assert (
         job.run("""
