@@ -91,7 +91,7 @@ class _Census:
                     continue
                 try:
                     address, nbytes = extent(each)
-                except RuntimeError:  # a sparse or wrapped tensor has no address
+                except Exception:  # it has no address: it is sparse, wrapped or still being made
                     continue
                 block = self._blocks[bisect.bisect(starts, address) - 1]
                 if block.address <= address < block.address + block.size:
