@@ -58,12 +58,21 @@ class Ledger:
         return account
 
     async def grant(
-        self, account: Account, least: int, wanted: int, kind: str, wait: bool, draft: bool = False
+        self,
+        account: Account,
+        least: int,
+        wanted: int,
+        kind: str,
+        wait: bool,
+        draft: bool = False,
+        patience: float = 0,
     ) -> Grant:
         """Make a segment of ``wanted`` bytes, or of ``least`` if there is no room for that.
 
         ``kind`` is fd, ipc or private. A ``draft`` of a named buffer is outside the quota.
+        ``patience`` is the most seconds that the caller would wait for a refused job to exit.
         """
+        latest = self.schedule.clock() + patience
         asked = account.in_flight + 1
         check_count(asked, limits.GRANTS_IN_FLIGHT, "requests for memory at once")
         check_count(len(account.holds) + asked, limits.SEGMENTS, "segments")
@@ -75,11 +84,11 @@ class Ledger:
             raise self.note_refusal(account, refusals.over_quota(account, least))
         if least < wanted <= min(room, self.schedule.spare(account.job)):
             with contextlib.suppress(OutOfMemoryError):  # the device has less room than the budget
-                return await self._grant(account, wanted, kind, wait, draft)
-        return await self._grant(account, least, kind, wait, draft)
+                return await self._grant(account, wanted, kind, wait, draft, latest)
+        return await self._grant(account, least, kind, wait, draft, latest)
 
     async def _grant(
-        self, account: Account, size: int, kind: str, wait: bool, draft: bool
+        self, account: Account, size: int, kind: str, wait: bool, draft: bool, latest: float
     ) -> Grant:
         charged = 0 if draft else size
         account.in_flight += 1
@@ -87,7 +96,7 @@ class Ledger:
         try:
             own = sum(grant.size for grant in account.leased)
             seconds = self.trim_wait if wait and own + size <= self.capacity else 0
-            request = Request(account.job, Kind.DRAFT if draft else Kind.LEASE, size)
+            request = Request(account.job, Kind.DRAFT if draft else Kind.LEASE, size, latest=latest)
             if not await self.waiters.wait(account, request, seconds):
                 raise self.refuse(account, request)
             segment = await self._create(account, size, kind, draft)

@@ -7,7 +7,8 @@
 3. A job in the middle of its turn is served before all others, since it cannot give way.
 4. A job is asked for its turn only when another waits and its time is up.
 5. One job at a time learns its peak. It is assumed to need as much as the largest known peak.
-6. If holders wait for each other, the youngest is refused.
+6. If holders wait for each other, the youngest is refused. The others wait longer, so that it has
+   time to exit.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 _SWITCHES_PER_TURN = 20  # a turn is at least this many times as long as a switch
+_EXIT_SECONDS = 5.0  # for a job that has been refused to give its memory back
 
 
 class Kind(Enum):
@@ -40,6 +42,7 @@ class Job:
     learning: bool = False
     peak: int = 0  # the size of the last turn that it asked for
     switch_seconds: float = 0.0
+    refused_at: float = -math.inf  # after a wait, if nothing has been granted to it since
     live_bytes: Callable[[], int] = lambda: 0
 
     @property
@@ -59,6 +62,7 @@ class Request:
     size: int
     since: float = 0.0
     deadline: float = math.inf
+    latest: float = -math.inf  # until when its caller would wait for a refused job to exit
     granted: bool = False
     extended: bool = False
     deadlocked_with: list[Job] | None = None
@@ -148,6 +152,10 @@ class Schedule:
         while self.queue and (request := self._serve() or self._expire() or self._break_deadlock()):
             self.queue.remove(request)
             answered.append(request)
+            if request.granted:
+                request.job.refused_at = -math.inf
+            elif request.deadline > request.since:
+                request.job.refused_at = self.clock()
         return answered
 
     def _note(self, job: Job) -> None:
@@ -206,6 +214,12 @@ class Schedule:
                 if not other.is_claim and other.job.born > job.born and other.job.held >= short:
                     request.extended, request.deadline = True, now + self.trim_wait
                     return other
+        if job.held and request.deadline > request.since:
+            leaving = [each.refused_at for each in self._running() if each.held >= short]
+            until = min(max(leaving, default=now - _EXIT_SECONDS) + _EXIT_SECONDS, request.latest)
+            if until > now:
+                request.deadline = until
+                return self._expire()
         return request
 
     def _break_deadlock(self) -> Request | None:

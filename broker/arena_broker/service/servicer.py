@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,8 @@ from arena_core.errors import ArenaError
 from arena_core.sizes import parse_size
 from arena_proto import arena_pb2 as pb
 from arena_proto import limits
+
+_REPLY_SECONDS = 1.0  # a refusal has to reach the client before its call's deadline
 
 
 @dataclass(eq=False)
@@ -67,7 +70,7 @@ class Service(ClaimCalls, RpcCalls):
         return pb.GetStatsResponse(stats=client.stats())
 
     async def LeaseSegment(
-        self, request: pb.LeaseSegmentRequest, _: Any
+        self, request: pb.LeaseSegmentRequest, context: Any
     ) -> pb.LeaseSegmentResponse:
         client = self.registry.find(request.token)
         self.registry.require_device()
@@ -81,7 +84,10 @@ class Service(ClaimCalls, RpcCalls):
             raise ValueError("a segment cannot be empty")
         least, wanted = parse_size(request.least), parse_size(request.wanted)
         kind = "private" if request.private else client.handles
-        granting = self.registry.ledger.grant(client.account, least, wanted, kind, request.wait)
+        patience = (context.time_remaining() or math.inf) - _REPLY_SECONDS
+        granting = self.registry.ledger.grant(
+            client.account, least, wanted, kind, request.wait, patience=patience
+        )
         segment = await self._deliver(client, granting)
         left = self.registry.ledger.descriptors.segments_left if kind == "fd" else None
         return pb.LeaseSegmentResponse(segment=segment, segments_left=left)

@@ -59,6 +59,18 @@ def test_without_turns_the_older_of_two_half_grown_jobs_finishes(small, connect,
             assert futures[0].result(25)
 
 
+def test_the_older_job_outwaits_a_refused_one_that_is_slow_to_exit(start_broker, connect, pool):
+    broker = start_broker("--capacity=64MiB", "--trim-wait=0.2")
+    older, younger = connect(broker), connect(broker)
+    kept = [older.alloc("24MiB"), younger.alloc("24MiB")]
+    growing = pool.submit(older.alloc, "24MiB")
+    with pytest.raises(ac.OutOfMemoryError):
+        younger.alloc("24MiB")
+    time.sleep(1.5)  # as a PyTorch job takes to exit, and much longer than --trim-wait
+    younger.close()
+    assert growing.result(25).alive and kept[0].alive
+
+
 def test_when_every_holder_waits_the_youngest_is_refused_at_once(small, connect, pool):
     older, younger = connect(small, name="older"), connect(small, name="younger")
     kept = [older.alloc("24MiB"), younger.alloc("24MiB")]
