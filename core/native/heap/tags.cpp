@@ -68,7 +68,8 @@ bool may_hold_nan(Span span) {
 
 u32 Tags::issue(Taint taint, const BlockInfo& block, bool scalar) {
   const u64 sites = u64{block.born_site} << 32 | block.died_site;
-  const u64 key = sites << 3 | static_cast<u64>(taint) << 1 | scalar;
+  const u64 magnitude = __builtin_clzll(block.size | 1);  // tells a result from the line's masks
+  const u64 key = (sites << 6 | magnitude) << 3 | static_cast<u64>(taint) << 1 | scalar;
   auto entry = numbers_.find(key);
   if (entry == numbers_.end()) {
     const bool freed = taint == Taint::kFreed;

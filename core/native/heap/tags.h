@@ -38,7 +38,7 @@ struct BadRead {
 
 class Tags {
  public:
-  // The word for a block's memory. Blocks from the same lines share one.
+  // The word for a block's memory. Blocks of like size from the same lines share one.
   u32 issue(Taint taint, const BlockInfo& block, bool scalar);
   // A tag as a signalling NaN of that width. Arithmetic changes it, and its result has the tag.
   static u32 signalling(u32 word, u8 float_bytes);

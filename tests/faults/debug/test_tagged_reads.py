@@ -130,3 +130,9 @@ def test_no_step_reclaims_an_array_of_objects(host):
     assert host.explain(numbers).verdict == "reclaimed"
     assert (names.tolist(), records.tolist()) == (["a", None], [(0, 0)] * 2)
     assert (subclass.tolist(), resized[2]) == ([None] * 2, None)
+
+
+def test_a_finding_has_the_size_of_the_array_that_was_read_and_not_of_its_mask(host):
+    views = np.arange(500) % 2
+    np.divide(views, views, where=views > 0, out=None).mean()
+    assert [each.nbytes for each in host.findings()] == [4000]
