@@ -92,7 +92,7 @@ class Process:
         self._pid = os.getpid()
         self._report_name = f"report-{time.monotonic_ns():020}-{self._pid}"
         self._concluding = threading.RLock()
-        self._concluded = self._has_forked = False
+        self._concluded = self._checking = self._terminated = self._has_forked = False
         if self._summarise:
             self._arenas.record = self._options.record
         elif not self._arenas.left_alone:
@@ -174,6 +174,10 @@ class Process:
     def _terminate(self, number: int, _frame: FrameType | None) -> None:
         if signal.getsignal(number) != self._terminate:
             return  # the program's own handler is calling the one that it replaced
+        with self._concluding:
+            self._terminated = True
+            if self._checking:
+                return  # the signal has interrupted `conclude`, which ends the process when done
         try:
             self.conclude(-number)
         finally:
@@ -186,17 +190,26 @@ class Process:
         with self._concluding:
             if self._concluded:
                 return status
-            self._concluded = True
-            for feature in self._features:
-                feature.concluded()
-            report = Report(self._identity(), self._arenas.conclude(), concluded=True)
-            self._findings.save()
-            report.frameworks = self.frameworks.notes()
-            report.unwatched = [*self.frameworks.unwatched(), *self._unwatched_children()]
-            report.notes = [note for feature in self._features for note in feature.notes()]
-            if report.outcomes or report.frameworks:
-                self._save(report)
-            return self._summarise(report, status) if self._summarise else status
+            self._concluded = self._checking = True
+            try:
+                report = self._final_report()
+                if report.outcomes or report.frameworks:
+                    self._save(report)
+                return self._summarise(report, status) if self._summarise else status
+            finally:
+                self._checking = False
+                if self._terminated:
+                    command.die_by(signal.SIGTERM)
+
+    def _final_report(self) -> Report:
+        for feature in self._features:
+            feature.concluded()
+        report = Report(self._identity(), self._arenas.conclude(), concluded=True)
+        self._findings.save()
+        report.frameworks = self.frameworks.notes()
+        report.unwatched = [*self.frameworks.unwatched(), *self._unwatched_children()]
+        report.notes = [note for feature in self._features for note in feature.notes()]
+        return report
 
     def _unwatched_children(self) -> list[str]:
         if self._options.no_children:

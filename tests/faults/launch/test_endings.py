@@ -58,6 +58,25 @@ def test_sigterm_ends_a_process_that_is_stuck_outside_python(project):
     assert project.run("--debug", "p.py").returncode == -signal.SIGTERM
 
 
+def test_sigterm_waits_for_final_checks_that_have_begun(project):
+    project.write(
+        "p.py",
+        """
+        import os, signal, sys
+        from bugs import *
+        kept = overrun(np.zeros(2))
+        def terminate(frame, *_):
+            if frame.f_code.co_name == "concluded":
+                signal.raise_signal(signal.SIGTERM)
+        sys.setprofile(terminate)
+        os._exit(0)
+        """,
+    )
+    done = project.run(project.joined, "--findings=found.json", "p.py")
+    assert done.returncode == -signal.SIGTERM
+    assert [each["nbytes"] for each in project.findings()] == [16]
+
+
 def test_a_programs_own_sigterm_handler_decides(project):
     project.write(
         "p.py",

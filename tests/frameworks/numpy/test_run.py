@@ -149,7 +149,8 @@ WORKERS = """
 def test_multiprocessing_gives_the_same_results(script, joined):
     done = run("--debug", *joined, path := script(WORKERS))
     assert output(done) == output(python(path))
-    assert done.stderr.count(" allocations, peak") == 1
+    assert done.stderr.count(" allocations, highest peak") == 1
+    assert "no final figures" not in done.stderr
 
 
 def test_a_finding_fails_the_run_and_is_written_as_json(script, joined, tmp_path):
