@@ -193,13 +193,12 @@ class Channel:
                 os.close(fd)
             raise NoAnswerError(f"what listens at {self.path} does not speak as a broker") from None
 
-    def hang_up(self) -> bool:
+    def hang_up(self) -> None:
         with self._stubs_lock:
             channels = [channel for channel, _ in self._stubs.values()]
             self._stubs.clear()
         for channel in channels:
             channel.close()
-        return bool(channels)
 
     def end_calls(self) -> None:
         """Fail the calls in progress, and all later ones. The link stays open."""

@@ -32,8 +32,8 @@ class Inherited(Protocol):
 
 
 class Caller(Protocol):
-    def hang_up(self) -> bool:
-        """Close the gRPC channels until the next call. False if none was open."""
+    def hang_up(self) -> None:
+        """Close the gRPC channels until the next call."""
 
 
 class _Gate:
@@ -53,6 +53,7 @@ class _Gate:
         self._changed = threading.Condition(self._lock)
         self._inside: list[int] = []
         self._forking: list[int] = []
+        self._used = False  # since gRPC last stopped; its threads outlast a closed channel
 
     def __enter__(self) -> None:
         me = threading.get_ident()
@@ -60,6 +61,7 @@ class _Gate:
             while self._forking and me not in self._inside and me not in self._forking:
                 self._changed.wait()
             self._inside.append(me)
+            self._used = True
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
@@ -73,8 +75,11 @@ class _Gate:
         with self._lock:
             self._forking.append(me)
             self._changed.wait_for(lambda: set(self._inside) <= {me}, _LONGEST_WAIT_SECONDS)
-            if not self._inside and sum(each.hang_up() for each in list(self.callers)):
+            if self._used and not self._inside:
+                for each in list(self.callers):
+                    each.hang_up()
                 _await_grpc_threads()
+                self._used = False
 
     @uninterrupted
     def _open(self) -> None:
@@ -86,7 +91,7 @@ class _Gate:
     def _child(self) -> None:
         mine = [each for each in self._inside if each == threading.get_ident()]
         self._reset()
-        self._inside = mine
+        self._inside, self._used = mine, bool(mine)
         for each in list(self.watched):
             each.disown()
         self.watched.clear()

@@ -26,3 +26,15 @@ def test_a_child_starts_with_no_thread_of_grpc_and_the_parent_carries_on(job, mo
             counts.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         counts, x.read().tolist()
     """) == ([1] * 10, list(range(9)))
+
+
+def test_a_fork_straight_after_a_close_waits_for_grpc_to_stop(job):
+    assert not job.run("""
+        from arena_client.transport.forks import _grpc_thread_states
+        running = []
+        os.register_at_fork(after_in_parent=lambda: running.extend(_grpc_thread_states()))
+        for _ in range(50):
+            connect().close()
+            os.waitpid(os.fork() or os._exit(0), 0)
+        running
+    """)
