@@ -56,6 +56,7 @@ class BlockRecords(ABC):
 
     def live(self, block: int) -> Entry:
         if not self.alive(block):
+            self._life.raise_failure()
             raise UseAfterFreeError("the block has been reclaimed")
         return self.entries[block]
 

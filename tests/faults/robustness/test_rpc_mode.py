@@ -8,6 +8,7 @@ import pytest
 
 import arena_client as ac
 from arena_broker.rpc.replies import PendingEffects
+from arena_client.arena import runtime_of
 from arena_core.records import Corruption
 from arena_proto import addresses, arena_pb2_grpc, limits
 from arena_proto import arena_pb2 as pb
@@ -128,3 +129,17 @@ def test_corruptions_beyond_one_page_follow_in_the_next():
     pending.next_page(pages[1])
     assert [page.more for page in pages] == [True, False]
     assert [each.address for page in pages for each in page.corruptions] == changed
+
+
+def test_an_arena_lost_in_the_middle_of_an_allocation_says_so(host, connect, monkeypatch):
+    arena = connect(host, mode="rpc")
+    runtime = runtime_of(arena)
+    local = runtime.heap.mirror.local
+
+    def lose_after_the_reply(address):
+        runtime.life.lose("the broker has gone")
+        return local(address)
+
+    monkeypatch.setattr(runtime.heap.mirror, "local", lose_after_the_reply)
+    with pytest.raises(ac.BrokerUnavailableError, match="the broker has gone"):
+        arena.alloc(64)
