@@ -17,7 +17,7 @@ WORKERS = """
     def spawned(): overrun(np.zeros(2))
 
     if __name__ == "__main__":
-        np.ones(5)
+        np.empty(500)
         for method, work in (("fork", forked), ("spawn", spawned)):
             worker = multiprocessing.get_context(method).Process(target=work, name=work.__name__)
             worker.start()
@@ -71,7 +71,7 @@ def test_children_are_left_alone_unless_asked_for_and_the_summary_says_so(projec
     alone = project.run(project.joined, "--debug", "--no-children", "python", "workers.py")
     assert "not watched: child processes (--no-children)" in alone.stderr
     for done in (plain, alone):
-        assert done.returncode == 0 and f"{project.broker.socket}: 3 allocations" in done.stderr
+        assert done.returncode == 0 and f"{project.broker.socket}: 1 allocation," in done.stderr
 
 
 def test_processes_share_a_private_broker_that_status_and_top_show(project):
