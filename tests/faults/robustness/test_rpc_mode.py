@@ -131,15 +131,15 @@ def test_corruptions_beyond_one_page_follow_in_the_next():
     assert [each.address for page in pages for each in page.corruptions] == changed
 
 
-def test_an_arena_lost_in_the_middle_of_an_allocation_says_so(host, connect, monkeypatch):
-    arena = connect(host, mode="rpc")
-    runtime = runtime_of(arena)
-    local = runtime.heap.mirror.local
+def test_an_arena_lost_in_the_middle_of_an_allocation_says_so(host, monkeypatch):
+    with host.connect(mode="rpc") as arena:
+        runtime = runtime_of(arena)
+        local = runtime.heap.mirror.local
 
-    def lose_after_the_reply(address):
-        runtime.life.lose("the broker has gone")
-        return local(address)
+        def lose_after_the_reply(address):
+            runtime.life.lose("the broker has gone")
+            return local(address)
 
-    monkeypatch.setattr(runtime.heap.mirror, "local", lose_after_the_reply)
-    with pytest.raises(ac.BrokerUnavailableError, match="the broker has gone"):
-        arena.alloc(64)
+        monkeypatch.setattr(runtime.heap.mirror, "local", lose_after_the_reply)
+        with pytest.raises(ac.BrokerUnavailableError, match="the broker has gone"):
+            arena.alloc(64)
