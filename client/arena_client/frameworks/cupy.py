@@ -41,6 +41,7 @@ class _Allocator:
             try:
                 runtime = self._find(gpu)
                 runtime.require_open()
+                runtime.device.adopt_thread()
                 if _clear_fft_plans not in runtime.resources.on_close:
                     runtime.resources.on_close.append(_clear_fft_plans)
             except ArenaError as reason:

@@ -142,6 +142,9 @@ class Device(ABC):
     def close_ipc(self, address: int) -> None:
         raise ArenaError(f"{self.name} has no IPC handles")
 
+    def adopt_thread(self) -> None:  # noqa: B027
+        """Give the calling thread this device's context if it has none, as ``cudaMalloc`` does."""
+
     # Streams.
 
     @abstractmethod

@@ -7,6 +7,7 @@ import cupy
 import numpy as np
 
 import arena_client
+from tests.frameworks.cuda.probing import has_context
 from tests.frameworks.cuda.stream_tools import foreign_stream, slow_gpu
 
 MIB = 1 << 20
@@ -98,3 +99,8 @@ def a_dlpack_consumers_stream_is_destroyed():
 def arrays_are_aligned_to_512_bytes():
     arrays = [cupy.empty(nbytes, "uint8") for nbytes in (1, 256, 257, 700, 70_000) * 3]
     assert {array.data.ptr % 512 for array in arrays} == {0}
+
+
+def the_first_array_leaves_a_context_current():
+    cupy.empty(1)
+    assert has_context()

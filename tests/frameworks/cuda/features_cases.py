@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.cuda import _memory_viz, memory
 
+from tests.frameworks.cuda.probing import has_context
 from tests.frameworks.cuda.tensors import MIB, data, holds, raw
 
 TOO_MUCH = 1 << 44
@@ -32,6 +33,11 @@ def _check_sums(stats):
         assert made - freed == current <= peak
     assert stats["reserved_bytes.all.peak"] >= stats["allocated_bytes.all.peak"]
     assert stats["num_device_alloc"] == stats["segment.all.allocated"] > 0
+
+
+def context_after_the_first_tensor():
+    torch.empty(1, device="cuda")
+    assert has_context()
 
 
 def statistics():

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import arena_client as ac
 from arena_core.devices import open_device
+from arena_core.devices.cuda.driver import Driver
 from tests.support.rig import rig_for
 
 
@@ -16,6 +17,11 @@ def serving(*frameworks, **options):
         for framework in frameworks:
             stack.enter_context(arena.use(framework))
         yield arena
+
+
+def has_context():
+    """Whether a call into the driver from this thread would find a current context."""
+    return bool(int(Driver()("cuCtxGetCurrent")))
 
 
 def where(array):

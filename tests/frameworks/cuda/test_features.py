@@ -18,6 +18,7 @@ def warnings_in(outcome):
         "fraction",
         "profiler",
         "raw_allocations",
+        "context_after_the_first_tensor",
         "stream_sanitizer",
     ],
 )

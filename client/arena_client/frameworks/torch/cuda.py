@@ -70,6 +70,7 @@ class Delegate:
         assert gpu is not None
 
         def grow(size: int, stream: int) -> None:
+            runtime.device.adopt_thread()  # programs allocate a tensor to start using the driver
             try:
                 unlimited = functools.partial(runtime.make_room, size, stream)
                 self._fractions.grow_within(gpu, runtime.engine, size, unlimited)

@@ -101,6 +101,10 @@ class CudaDevice(CudaSegments):
         if self.context.retained:
             self.idle(self._transfers)
 
+    def adopt_thread(self) -> None:
+        if not int(self.driver("cuCtxGetCurrent")):
+            self.driver("cuCtxSetCurrent", self.context.handle)
+
     def new_stream(self) -> Stream:
         stream = CudaStream(self.context)
         self._own_streams[stream.handle] = stream
