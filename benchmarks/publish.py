@@ -14,7 +14,7 @@ _HEADLINES = {
     "a GPT-2 training step on the CPU under `run`": r"`gpt` under `run` \| stock",
     "the same step under `run --debug`": r"`gpt` under `run --debug` \| stock",
     "a ResNet training step on the CPU under `run`": r"`resnet` under `run` \| stock",
-    "the worst case of `run --debug`, a loop on tiny arrays": r"[^|]*--debug` \| plain",
+    "the worst case of `run --debug`, on tiny arrays": r"[^|]*--debug` \| (?:plain|stock)",
     "allocating and freeing 4 KiB from Python": r"`alloc[^|]* 4 KiB \| CuPy",
 }
 

@@ -65,6 +65,7 @@ class Request:
     latest: float = -math.inf  # until when its caller would wait for a refused job to exit
     granted: bool = False
     extended: bool = False
+    peak_seen: int = 0  # the largest peak of the jobs that gave way while this request waited
     deadlocked_with: list[Job] | None = None
     # For a claim: what each job has been charged ever since before it arrived, or for a turn that
     # was ahead of it, and the jobs that have waited their time behind it.
@@ -112,7 +113,7 @@ class Schedule:
         elif request.kind is Kind.LEARN and not job.turn:
             peaks = [each.peak for each in (*self._jobs, *self._waiting())]
             obtainable = job.charge + self.free + sum(j.charge for j in self._running() if j.turn)
-            total = max(total, min(max(peaks, default=0), job.quota, obtainable))
+            total = max(total, min(max([request.peak_seen, *peaks]), job.quota, obtainable))
         return max(total - job.charge, 0)
 
     # Changes.
@@ -144,6 +145,8 @@ class Schedule:
 
     def release(self, job: Job) -> None:
         job.claimed, job.turn, job.learning = 0, 0, False
+        for request in self.queue:  # a job that holds nothing is unknown until it asks again
+            request.peak_seen = max(request.peak_seen, job.peak)
         self._note(job)
 
     def settle(self) -> list[Request]:

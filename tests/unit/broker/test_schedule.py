@@ -137,3 +137,17 @@ def test_a_turn_is_stretched_to_twenty_switches():
     schedule.settle()
     for now, time_up in [(39, False), (40, True)]:  # noqa: B007
         assert schedule.wanted_turns() == {holder: time_up}
+
+
+def test_a_learner_is_given_room_for_the_peak_of_the_job_that_gave_way():
+    schedule = Schedule(CAPACITY, TURN, 1, lambda: 0)
+    first, learner = (schedule.new_job(CAPACITY) for _ in range(2))
+    schedule.ask(Request(first, Kind.TURN, 80))
+    schedule.settle()
+    schedule.ask(Request(learner, Kind.LEARN, 0))
+    assert not schedule.settle()
+    schedule.release(first)
+    schedule.settle()
+    schedule.ask(Request(first, Kind.TURN, 80))
+    assert not schedule.settle()
+    assert learner.claimed == 80
