@@ -124,8 +124,10 @@ def test_another_file_is_refused(tmp_path, text):
         Results.read(tmp_path / "other")
 
 
-@pytest.mark.parametrize("peers", itertools.permutations(["plain Python", "stock PyTorch"]))
+@pytest.mark.parametrize("peers", [*itertools.permutations(["plain Python", "stock PyTorch"])])
 def test_the_headline_has_the_worst_case_of_debug_mode_in_any_framework(peers):
     rows = [Row("a loop under `run --debug`", peer, 2.0 + n) for n, peer in enumerate(peers)]
-    page = publish.rewrite(PAGE, Results("a machine", sections={"pytorch": rows, "numpy_programs": []}))
+    page = publish.rewrite(
+        PAGE, Results("a machine", sections={"pytorch": rows, "numpy_programs": []})
+    )
     assert f"tiny arrays | 3.00\N{MULTIPLICATION SIGN} | {peers[1]} |" in publish.headline(page)
