@@ -31,8 +31,11 @@ Placed Heap::alloc(const Request& request) {
   u64 address = 0;
   if (request.size) {
     const u64 bytes = heap_.footprint(request.size);
-    lane = heap_.pool.lane_for(request.stream, request.space);
+    lane = heap_.pool.lane_for(request.stream, request.space, request.announces_captures);
     node = heap_.pool.take(bytes, lane);
+    // Finding more room may queue work, which another library's capture would forbid.
+    if (!node && request.announces_captures)
+      lane = heap_.pool.lane_for(request.stream, request.space);
     if (!node && !(node = place_slowly(bytes, lane))) return {};
     const Span whole = heap_.pool.span(node);
     if (heap_.poison && !request.contents.zeroed) heap_.device->finish_fills(whole);

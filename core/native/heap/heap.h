@@ -25,6 +25,7 @@ struct Request {
   Space space = Space::kShared;
   BlockId forgotten = 0;  // a dead block to drop first, which saves taking the lock for that
   Contents contents = {};
+  bool announces_captures = false;  // the caller reports each of its own to Pool::expect_capture
 };
 
 struct Placed {

@@ -38,11 +38,14 @@ class Pool {
  public:
   Pool(Device& device, CounterPage& counters, Stream home, bool poison);
 
-  // The lane that a request on `stream` draws from.
-  LaneId lane_for(Stream stream, Space space) {
+  // The lane that a request on `stream` draws from. The legacy stream cannot capture, so the
+  // driver is not asked about it if the caller announces its captures and no work will be queued.
+  LaneId lane_for(Stream stream, Space space, bool announces_captures = false) {
     if (!device_.queues_work && !declared_) return static_cast<LaneId>(space);
     frameworks_.set_caller(stream);
-    return find_lane(stream, space, capture_for(stream));
+    const bool plain = announces_captures && stream == kDefaultStream && !poison_ && !declared_ &&
+                       !watched_ && expected_.empty();
+    return find_lane(stream, space, plain ? 0 : capture_for(stream));
   }
   FrameworkStreams& frameworks() { return frameworks_; }
 

@@ -71,12 +71,13 @@ void wait_for_python_calls() {
   }
 }
 
-Hook::Hook(nb::object arena, nb::object make_room, Space space)
+Hook::Hook(nb::object arena, nb::object make_room, Space space, bool announces_captures)
     : arena_(std::move(arena)),
       make_room_(std::move(make_room)),
       arena_error_(nb::module_::import_("arena_core.errors").attr("ArenaError")),
       owner_(leased(arena_)),
       space_(space),
+      announces_captures_(announces_captures),
       heap(*owner_.heap) {
   sleep_instead_of_aborting();
 }

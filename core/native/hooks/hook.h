@@ -48,7 +48,8 @@ void wait_for_python_calls();
 class Hook {
  public:
   // `make_room(size, stream)` grows the arena or raises. Making and destroying need the GIL.
-  Hook(nanobind::object arena, nanobind::object make_room, Space space);
+  Hook(nanobind::object arena, nanobind::object make_room, Space space,
+       bool announces_captures = false);
 
   // 0 if there is no room without growing. Without the GIL, the block has no call site.
   u64 try_alloc(u64 size, Stream stream, bool may_take_gil = true, Contents contents = {}) {
@@ -59,6 +60,7 @@ class Hook {
     // dies.
     if (contents.objects) request.scope = 0;
     request.contents = contents;
+    request.announces_captures = announces_captures_;
     const Placed placed = heap.alloc(request);
     if (placed.attention && may_take_gil) collect_findings();
     return placed.address;
@@ -107,6 +109,7 @@ class Hook {
   const nanobind::object arena_, make_room_, arena_error_;
   const Allocator& owner_;
   const Space space_;
+  const bool announces_captures_;
 
  public:
   SharedHeap& heap;

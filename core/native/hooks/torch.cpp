@@ -136,7 +136,9 @@ void serve_torch(int device, nb::object arena, nb::object make_room) {
   Entry* entry = state.newest;
   while (entry && !entry->hook.serves(arena)) entry = entry->older;
   if (!entry) {
-    entry = new Entry{{std::move(arena), std::move(make_room), Space::kShared}, state.newest};
+    constexpr bool kAnnouncesCaptures = true;
+    entry = new Entry{{std::move(arena), std::move(make_room), Space::kShared, kAnnouncesCaptures},
+                      state.newest};
     state.newest = entry;
   }
   state.serving[checked_device(device)] = entry;
