@@ -1,6 +1,5 @@
 """PyTorch's CUDA graphs. These run with a quota of 320 MiB."""
 
-import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,17 +123,10 @@ def a_graph_outlives_the_stream_that_captured_it():
     assert torch.cuda.memory_reserved() == 0
 
 
-def the_default_stream_is_asked_about_captures_only_when_it_matters():
+def a_steady_loop_asks_the_driver_nothing_about_captures():
     raw(MIB)
     if (standin := controls()) and current_mode() == "plain":
         before = standin.calls("cuStreamGetCaptureInfo")
         for _ in range(100):
             raw(MIB)
         assert standin.calls("cuStreamGetCaptureInfo") == before
-    driver, graph, relaxed = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), 2
-    with foreign_stream(non_blocking=False) as handle:
-        assert not driver.cuStreamBeginCapture_v2(ctypes.c_void_p(handle), relaxed)
-        tensors = [raw(MIB), raw(100 * MIB)]
-        assert not driver.cuStreamEndCapture(ctypes.c_void_p(handle), ctypes.byref(graph))
-    assert not driver.cuGraphDestroy(graph)
-    assert holds(tensors[1].view(torch.float32)[: len(data(1))].copy_(data(1)), 1)

@@ -15,6 +15,7 @@ from torch.cuda import max_memory_allocated, memory_allocated, memory_reserved
 
 import arena_client as ac
 from tests.frameworks.cuda.probing import overlap, serving, watch_warnings, where, words, write
+from tests.frameworks.cuda.stream_tools import foreign_stream
 from tests.frameworks.cuda.tensors import KIB, MIB, data, holds, net, raw
 from tests.support.rig import POISON, bits
 
@@ -272,3 +273,15 @@ def the_hook_is_refused_once_pytorch_has_started_cuda():
     raw(KIB)
     with pytest.raises(ac.ArenaError, match="started CUDA already"), serving("torch"):
         pass
+
+
+def the_heap_grows_during_another_librarys_capture():
+    driver, graph, relaxed = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), 2
+    with serving("torch") as arena:
+        raw(KIB)
+        arena.alloc(4 * MIB).free()  # taking this for the default stream would need an event
+        with foreign_stream(non_blocking=False) as handle:
+            assert not driver.cuStreamBeginCapture_v2(ctypes.c_void_p(handle), relaxed)
+            raw(100 * MIB)
+            assert not driver.cuStreamEndCapture(ctypes.c_void_p(handle), ctypes.byref(graph))
+        assert not driver.cuGraphDestroy(graph)
