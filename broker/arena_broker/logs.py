@@ -38,6 +38,8 @@ def configure(log_format: str) -> None:
         level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", handlers=[handler]
     )
     logging.captureWarnings(True)
+    # gRPC logs this, with a traceback, when a client hangs up while an answer is being sent.
+    handler.addFilter(lambda record: not str(record.msg).startswith("ExecuteBatchError raised"))
 
 
 class JsonFormatter(logging.Formatter):

@@ -94,6 +94,17 @@ def test_a_stalled_read_or_write_holds_up_nothing(host):
         read.cancel()
 
 
+def test_a_reader_that_hangs_up_is_not_logged_as_an_error(host):
+    logged = len(host.log)
+    with Peer(host, "rpc") as job:
+        extent = {"block_id": job.Alloc(sizes=[48 * MIB]).block_ids[0]}
+        for _ in range(60):  # gRPC logs it only if the send fails before the cancellation arrives
+            next(read := job.Read(source=extent))
+            job.GetStats()
+            read.cancel()
+    assert "Traceback" not in host.log[logged:]
+
+
 def test_an_old_version_is_charged_until_its_last_reader_lets_go(host):
     with Peer(host) as owner, Peer(host) as reader:
         old = owner.publish("w", MIB)
