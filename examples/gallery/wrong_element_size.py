@@ -6,8 +6,8 @@ import numpy as np
 
 
 def solve():
-    result = np.zeros(6, np.float32)  # allocated
-    answer = (ctypes.c_double * 6)(*range(6))
+    result = np.zeros(64, np.float32)  # allocated
+    answer = (ctypes.c_double * 64)(*range(64))
     ctypes.memmove(result.ctypes.data, answer, ctypes.sizeof(answer))
     return result.tolist()
 
