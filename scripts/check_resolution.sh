@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 resolves() { # EXTRAS TORCH
   local pins
   echo "== .[$1] beside torch $2"
-  pins=$("$uv" pip compile --quiet --native-tls --no-header --no-annotate pyproject.toml - \
+  pins=$("$uv" pip compile --quiet --system-certs --no-header --no-annotate pyproject.toml - \
     --python-platform x86_64-manylinux_2_28 --python "$(dirname "$uv")/python" \
     $(printf -- '--extra %s ' ${1//,/ }) <<<"torch==$2")
   # Only a CUDA build of PyTorch brings cuDNN. A CPU wheel would make this check prove nothing.
