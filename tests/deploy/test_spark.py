@@ -12,6 +12,7 @@ import numpy as np
 import pyspark
 import pytest
 from py4j.protocol import Py4JJavaError
+from threadpoolctl import threadpool_limits
 
 from arena_proto import arena_pb2 as pb
 from examples.cluster import spark_inference as example
@@ -90,9 +91,10 @@ class TestOnTheHost:
 
         weights = example.load_weights()
         assert numbers == tuple(range(32))
-        for number in numbers:
-            hidden = np.maximum(example.load_batch(number) @ weights["hidden"], 0)
-            np.testing.assert_array_equal(scores[number], hidden @ weights["output"])
+        with threadpool_limits(1):  # as in Spark's workers, since BLAS rounds by thread count
+            for number in numbers:
+                hidden = np.maximum(example.load_batch(number) @ weights["hidden"], 0)
+                np.testing.assert_array_equal(scores[number], hidden @ weights["output"])
         assert len(set(executors)) == 2
         assert len((tmp_path / "kills").read_text().split()) == 1
         assert attempts == (0,) * 12 + (1,) * 4 + (0,) * 16
