@@ -27,6 +27,9 @@ grep -q __asan_report "$out"/address/lib/*/site-packages/arena_core/_native*.so
 grep -q __tsan_read "$out"/thread/lib/*/site-packages/arena_core/_native*.so
 
 pytest=(-m pytest -q --capture=sys --timeout=600)
+# A child that is forked while another thread holds the lock of GCC's sanitizer allocator waits
+# for that lock for ever, so the tests that fork run only in `make test`.
+chosen='not rpc and not ipc and not forked'
 library() { g++ -print-file-name="lib$1.so"; }
 
 # Python itself is not instrumented, so the runtimes must be loaded first. Its own allocator
@@ -34,7 +37,7 @@ library() { g++ -print-file-name="lib$1.so"; }
 asan=(env LD_PRELOAD="$(library asan) $(library stdc++)" PYTHONMALLOC=malloc
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:verify_asan_link_order=0
   UBSAN_OPTIONS=print_stacktrace=1)
-"${asan[@]}" "$out/address/bin/python" "${pytest[@]}" -n 2 -k 'not rpc and not ipc' \
+"${asan[@]}" "$out/address/bin/python" "${pytest[@]}" -n 2 -k "$chosen" \
   tests/unit/core tests/contract tests/frameworks/numpy/test_numpy.py tests/frameworks/cpu/test_use.py
 PATH=$out/address-cuda/bin:$PATH "${asan[@]}" scripts/with-standin python "${pytest[@]}" -n 2 \
   -k debug tests/frameworks/cuda/test_{captures,streams}.py
@@ -43,5 +46,5 @@ PATH=$out/address-cuda/bin:$PATH "${asan[@]}" scripts/with-standin python "${pyt
 # It needs a fixed address layout on recent kernels.
 setarch -R env LD_PRELOAD="$(library tsan)" \
   TSAN_OPTIONS=ignore_noninstrumented_modules=1:allocator_may_return_null=1:die_after_fork=0:halt_on_error=1 \
-  "$out/thread/bin/python" "${pytest[@]}" -k 'not rpc and not ipc and (concurrency or thread)' \
+  "$out/thread/bin/python" "${pytest[@]}" -k "$chosen and (concurrency or thread)" \
   tests/contract tests/frameworks/numpy/test_numpy.py tests/frameworks/cpu/test_use.py
