@@ -16,7 +16,7 @@ comma := ,
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint stubs sanitize test-cuda test-models test-operators test-numpy test-install \
-	wheels test-deploy test-gallery test-recipes test-released test-interrupts soak bench gpu-check gpu-bench
+	wheels test-deploy test-image test-gallery test-recipes test-released test-interrupts soak bench gpu-check gpu-bench
 
 demo: $(VENV)/.demo
 	$(BIN)/arena-broker demo
@@ -67,6 +67,10 @@ wheels:
 
 test-deploy: $(VENV)/.test
 	tests/deploy/run.sh $(BIN)/python
+
+test-image: $(VENV)/.test
+	$(BIN)/pip install --quiet --requirement tests/deploy/requirements.txt
+	$(BIN)/pytest tests/deploy/test_image.py
 
 test-released: $(VENV)/.test
 	tests/released/run.sh $(BIN)/python

@@ -57,10 +57,6 @@ isolate=(unshare --net)
 [[ $EUID -eq 0 ]] || isolate+=(--user --map-root-user)
 "${isolate[@]}" true || fail "cannot make a network namespace; allow user namespaces, or be root"
 
-# The image's steps need the package index, so they run outside. Arguments choose among the others.
-status=0
-"${isolate[@]}" sh -c 'ip link set lo up && exec "$@"' sh \
-  "$python" -m pytest -o testpaths=tests/deploy --ignore tests/deploy/test_image.py "$@" ||
-  status=$?
-[[ $# -gt 0 ]] || "$python" -m pytest tests/deploy/test_image.py || status=$?
-exit "$status"
+# The image's steps need the package index, so `make test-image` runs them.
+exec "${isolate[@]}" sh -c 'ip link set lo up && exec "$@"' sh \
+  "$python" -m pytest -o testpaths=tests/deploy --ignore tests/deploy/test_image.py "$@"
