@@ -123,10 +123,11 @@ def a_graph_outlives_the_stream_that_captured_it():
     assert torch.cuda.memory_reserved() == 0
 
 
-def a_steady_loop_asks_the_driver_nothing_about_captures():
+def a_steady_loop_asks_about_captures_only_with_poison():
     raw(MIB)
-    if (standin := controls()) and current_mode() == "plain":
+    if standin := controls():
         before = standin.calls("cuStreamGetCaptureInfo")
         for _ in range(100):
             raw(MIB)
-        assert standin.calls("cuStreamGetCaptureInfo") == before
+        asked = standin.calls("cuStreamGetCaptureInfo") - before
+        assert asked == 0 if current_mode() == "plain" else asked >= 100
